@@ -1,0 +1,2 @@
+from .myrtle._features import MyrtleRandomFeatures
+from .whitening._transformer import ZCATransformer

@@ -1,0 +1,1 @@
+"""What every estimator shares: input, parameters, devices, memory and progress."""

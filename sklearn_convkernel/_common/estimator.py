@@ -1,0 +1,34 @@
+"""Behaviour that scikit-learn's base classes leave to each estimator."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+Fit = TypeVar("Fit", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
+
+
+def public(cls: Class) -> Class:
+    """Pickle a class under its public name, so that saved models outlive a move of its file."""
+    cls.__module__ = "sklearn_convkernel"
+    return cls
+
+
+def all_or_nothing(fit: Fit) -> Fit:
+    """Make `fit` replace the whole fitted state or, if it fails or is interrupted, none of it."""
+
+    @functools.wraps(fit)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state = vars(self)
+        before = state.copy()
+        try:
+            for name in before:
+                if name.endswith("_") and not name.startswith("_"):
+                    del state[name]
+            return fit(self, *args, **kwargs)
+        except BaseException:
+            state.clear()
+            state.update(before)
+            raise
+
+    return cast(Fit, guarded)

@@ -1,0 +1,44 @@
+"""How much memory is free, and cutting work into pieces that fit."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+HOST = torch.device("cpu")
+
+# Values in a piece of work: enough for fast matrix products, and only 32 MB in float64.
+TILE_VALUES = 2**22
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def available_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + reusable
+    available = psutil.virtual_memory().available
+    # In a container, psutil reports the memory of the whole machine.
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        return min(available, int(limit) - psutil.Process().memory_info().rss)
+    return available
+
+
+def fits_with_room(n_bytes: int, device: torch.device) -> bool:
+    """Whether something that only saves time can be kept, with room left to work in."""
+    return n_bytes <= 0.6 * available_bytes(device)
+
+
+def require_memory(n_bytes: int, device: torch.device, what: str, way_out: str) -> None:
+    available = available_bytes(device)
+    if n_bytes > available:
+        raise MemoryError(
+            f"{what} would take {n_bytes / 1e9:,.2f} GB, and {available / 1e9:,.2f} GB are free "
+            f"on device '{device}'. {way_out}"
+        )
+
+
+def spans(length: int, step: int) -> list[slice]:
+    """Consecutive slices of at most `step` items that cover `length` items."""
+    step = max(1, step)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]

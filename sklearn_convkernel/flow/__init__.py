@@ -1,0 +1,1 @@
+"""Kernel regression by gradient flow, boosted over batches of rows."""

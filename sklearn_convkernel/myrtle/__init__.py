@@ -1,0 +1,1 @@
+"""Random Myrtle networks and their features."""

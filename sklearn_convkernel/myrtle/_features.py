@@ -1,0 +1,292 @@
+"""The MyrtleRandomFeatures estimator."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from .._common.device import float_dtype, resolve_device, to_numpy, to_tensor
+from .._common.estimator import all_or_nothing, public
+from .._common.images import DATA_FORMATS, channels_first
+from .._common.inputs import check_same_shape, validate_samples
+from .._common.memory import HOST, TILE_VALUES, require_memory, spans
+from .._common.parameters import check_choice, check_integer, check_number, check_verbose, draw_seed
+from .._common.progress import Verbose, progress
+from ._layout import Layer, resolve_layout, trace_layers
+from ._network_features import INVARIANCES, Backend, load_backend, network_features
+from ._weights import draw_filters
+
+# The same for any number of images, so that the blocks of two sets of images line up.
+_COLUMNS_PER_BLOCK = 4096
+# On a CPU, return to Python about once a second, for the progress bar and for Ctrl-C.
+_FLOPS_PER_THREAD_AND_TILE = 10**11
+# A multiple of every processor's vector width.
+_IMAGES_PER_GROUP = 16
+
+
+@public
+class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Features of images from many narrow, random, untrained convolutional networks.
+
+    Each network is a chain of 3x3 convolutions, ReLUs and 2x2 average poolings that ends in a
+    global average. Its output is scaled to unit length, and the outputs of all `l` networks are
+    joined and divided by `sqrt(l)`. No weights are stored: they are redrawn from the seed.
+
+    Images are `(n, h, w)`, `(n, h, w, c)` or `(n, c, h, w)`, as an array, a tensor or a list of
+    arrays or PIL images.
+
+    Parameters
+    ----------
+    architecture : str or tuple, default="auto"
+        "myrtle5", "myrtle7", "myrtle10", "myrtle11", "myrtle15", or a layout of channel counts
+        and poolings such as `(1, 2, "pool", 4, "pool", 8)`. "auto" is myrtle5 below 48x48
+        pixels, myrtle11 below 128x128 and myrtle15 from there on.
+    n_components : int, default=16384
+        The number of features. Accuracy and time both grow with it.
+    bias : float, default=0.3
+        The value of an added constant input channel, as a share of the training images' root
+        mean square. With 0, the thesis's form, the features cannot tell `x` from `3 * x`.
+    invariance : {None, "flip", "dihedral"}, default=None
+        Sum each network's output over the image and its left-right mirror image, or over all
+        eight rotations and reflections. Takes two or eight times as long.
+    image_shape : tuple of int, default=None
+        For flat rows, the argument of `row.reshape`. Without it, a row of up to 32 values is
+        one pixel with that many channels, and a wider row is refused.
+    data_format : {"auto", "channels_first", "channels_last"}, default="auto"
+        "auto" takes as channels the one end axis of size 1, 3 or 4, or else the end axis beside
+        two equal sides, and otherwise raises.
+    backend : {"auto", "torch", "fused"}, default="auto"
+        "fused" is a compiled float32 kernel for CPUs, and "auto" takes it where it applies.
+        The backends agree to rounding.
+    precision : {"float32", "float64"}, default="float32"
+        The arithmetic of the convolutions. The result is float64 for float64 input and float32
+        for all other input, whatever the precision.
+    device : str, default="auto"
+        "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
+    random_state : int, RandomState instance or None, default=None
+        Seeds the weights.
+    verbose : bool or "auto", default="auto"
+        Show a progress bar. "auto" does so for long work in a terminal or a notebook.
+
+    Attributes
+    ----------
+    layout_ : tuple
+        The layout that `architecture` stands for.
+    bias_ : float
+        The value of the constant channel.
+    seed_ : int
+        The seed of the weights.
+    n_networks_ : int
+        The number of networks. The last one's output is cut to meet `n_components`.
+    n_features_out_ : int
+        The number of features.
+    input_shape_ : tuple of int
+        The shape of a sample as it was given to `fit`.
+    image_shape_ : tuple of int
+        That sample's channels, height and width.
+    n_features_in_ : int
+        The number of values in a sample.
+
+    References
+    ----------
+    M. Vinnichenko, "A Practical Implementation of Kernel Models of Deep Learning", 2021.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from sklearn_convkernel import MyrtleRandomFeatures
+    >>> images = load_digits().images[:10]
+    >>> features = MyrtleRandomFeatures(n_components=5000, random_state=0).fit(images)
+    >>> features.transform(images).shape
+    (10, 5000)
+    >>> [block.shape for block in features.iter_blocks(images)]
+    [(10, 4096), (10, 904)]
+    """
+
+    def __init__(
+        self,
+        architecture: str | Sequence[int | str] = "auto",
+        *,
+        n_components: int = 16384,
+        bias: float = 0.3,
+        invariance: str | None = None,
+        image_shape: Sequence[int] | None = None,
+        data_format: str = "auto",
+        backend: str = "auto",
+        precision: str = "float32",
+        device: str = "auto",
+        random_state: Any = None,
+        verbose: Verbose = "auto",
+    ) -> None:
+        self.architecture = architecture
+        self.n_components = n_components
+        self.bias = bias
+        self.invariance = invariance
+        self.image_shape = image_shape
+        self.data_format = data_format
+        self.backend = backend
+        self.precision = precision
+        self.device = device
+        self.random_state = random_state
+        self.verbose = verbose
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Note the shape and the scale of the images `X`, and draw the seed. `y` is ignored."""
+        check_integer("n_components", self.n_components, 1)
+        check_number("bias", self.bias, allow_zero=True)
+        check_choice("invariance", self.invariance, INVARIANCES)
+        check_choice("data_format", self.data_format, DATA_FORMATS)
+        check_verbose(self.verbose)
+        self._choose_backend()
+        samples = validate_samples(self, X, reset=True)
+        images = channels_first(samples, self.image_shape, self.data_format)
+
+        self.input_shape_ = samples.shape[1:]
+        self.image_shape_ = images.shape[1:]
+        self.layout_ = resolve_layout(self.architecture, *images.shape[2:])
+        self.bias_ = float(self.bias) * _root_mean_square(samples)
+        self.seed_ = draw_seed(self.random_state)
+        self.n_features_out_ = int(self.n_components)
+        self.n_networks_ = math.ceil(self.n_features_out_ / self._layers()[-1].out_channels)
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Compute the features of the images `X`, of shape (n_images, n_components)."""
+        images = self._validate_images(X)
+        dtype = float_dtype(images)
+        require_memory(
+            len(images) * self.n_features_out_ * dtype.itemsize,
+            HOST,
+            f"{self.n_features_out_:,} features of {len(images):,} images",
+            "Lower n_components, or pass this transformer as features= to "
+            "BoostedExpmKernelClassifier or BoostedExpmKernelRegressor, which never hold them all.",
+        )
+        features = np.empty((len(images), self.n_features_out_), dtype)
+        with self._progress(images) as bar:
+            for columns in self._block_columns():
+                self._fill(features[:, columns], images, columns, bar)
+        return features
+
+    def iter_blocks(self, X: Any) -> Iterator[np.ndarray]:
+        """Yield the columns of `transform(X)` from left to right, about 4,096 at a time."""
+        return self._generate_blocks(self._validate_images(X))
+
+    def get_filters(self, layer: int) -> np.ndarray:
+        """Redraw the filters of one convolution, counted from 0, of all the networks.
+
+        The shape is (n_networks_, c_out, c_in, 3, 3). In layer 0, the last input channel is the
+        constant one, unless `bias_` is 0.
+        """
+        check_is_fitted(self)
+        layers = self._layers()
+        check_choice("layer", layer, range(len(layers)))
+        require_memory(
+            12 * self.n_networks_ * layers[layer].n_weights,
+            HOST,
+            f"Drawing layer {layer} of {self.n_networks_:,} networks",
+            "Lower n_components: the first networks stay the same.",
+        )
+        return draw_filters(self.seed_, layer, layers[layer], slice(0, self.n_networks_))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_features_out_
+
+    def _layers(self) -> list[Layer]:
+        channels, height, width = self.image_shape_
+        return trace_layers(self.layout_, channels + bool(self.bias_), height, width)
+
+    def _choose_backend(self) -> tuple[Backend, torch.device]:
+        check_choice("backend", self.backend, ("auto", "torch", "fused"))
+        check_choice("precision", self.precision, ("float32", "float64"))
+        must_fuse = self.backend == "fused"
+        device = HOST if must_fuse and self.device == "auto" else resolve_device(self.device)
+        can_fuse = device.type == "cpu" and self.precision == "float32"
+        if must_fuse and not can_fuse:
+            raise ValueError(
+                f"backend='fused' runs in float32 on a CPU; got precision={self.precision!r} and "
+                f"device={self.device!r}. Use backend='auto'."
+            )
+        return load_backend(can_fuse and self.backend != "torch"), device
+
+    def _validate_images(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        samples = validate_samples(self, X, reset=False)
+        images = channels_first(samples, self.image_shape, self.data_format)
+        if images.shape[1:] != self.image_shape_:
+            check_same_shape(self, samples.shape[1:], self.input_shape_)
+            check_same_shape(self, images.shape[1:], self.image_shape_)
+        backend, device = self._choose_backend()
+        layers = self._layers()
+        block_networks = min(self.n_networks_, self._networks_per_block())
+        # Each is held a few times over while it is converted.
+        image_bytes = 40 * min(len(images), _IMAGES_PER_GROUP) * self.n_features_in_
+        weight_bytes = 16 * block_networks * sum(layer.n_weights for layer in layers)
+        require_memory(
+            backend.workspace_bytes(layers) + image_bytes + weight_bytes,
+            device,
+            f"Running networks of layout {self.layout_} on images of shape {self.image_shape_}",
+            "Use smaller images or a narrower architecture.",
+        )
+        return images
+
+    def _networks_per_block(self) -> int:
+        return max(1, _COLUMNS_PER_BLOCK // self._layers()[-1].out_channels)
+
+    def _block_columns(self) -> list[slice]:
+        width = self._layers()[-1].out_channels
+        return spans(self.n_features_out_, self._networks_per_block() * width)
+
+    def _progress(self, images: np.ndarray) -> Any:
+        return progress(None, "Myrtle features", self.verbose, len(images) * self.n_features_out_)
+
+    def _generate_blocks(self, images: np.ndarray) -> Iterator[np.ndarray]:
+        with self._progress(images) as bar:
+            for columns in self._block_columns():
+                block = np.empty((len(images), columns.stop - columns.start), float_dtype(images))
+                self._fill(block, images, columns, bar)
+                yield block
+
+    def _fill(self, block: np.ndarray, images: np.ndarray, columns: slice, bar: Any) -> None:
+        backend, device = self._choose_backend()
+        layers = self._layers()
+        width = layers[-1].out_channels
+        networks = slice(columns.start // width, math.ceil(columns.stop / width))
+        filters = [
+            to_tensor(draw_filters(self.seed_, depth, layer, networks), device, self.precision)
+            for depth, layer in enumerate(layers)
+        ]
+        tile_rows = TILE_VALUES // max(self.n_features_in_, block.shape[1])
+        if device.type == "cpu":
+            flops = len(filters[0]) * sum(layer.flops for layer in layers)
+            tile_rows = min(tile_rows, _FLOPS_PER_THREAD_AND_TILE * torch.get_num_threads() // flops)
+        for rows in spans(len(images), max(1, tile_rows // _IMAGES_PER_GROUP) * _IMAGES_PER_GROUP):
+            tile = to_tensor(images[rows], device, np.float64)
+            outputs = network_features(
+                tile, filters, self.layout_, self.bias_, self.invariance, backend
+            )
+            block[rows] = to_numpy(outputs[:, : block.shape[1]].div_(math.sqrt(self.n_networks_)))
+            bar.update(block[rows].size)
+
+
+def _root_mean_square(samples: np.ndarray) -> float:
+    peak = max(abs(float(samples.min())), abs(float(samples.max())))
+    if peak == 0:
+        return 0.0
+    squares = sum(
+        np.square(samples[rows].astype(np.float64) / peak).sum()
+        for rows in spans(len(samples), TILE_VALUES // samples[0].size)
+    )
+    return peak * math.sqrt(squares / samples.size)

@@ -1,0 +1,81 @@
+"""The layers of a Myrtle network."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+Layout = tuple[int | str, ...]
+
+POOL = "pool"
+
+_MYRTLE7: Layout = (1, 2, POOL, 4, 8, POOL, 16, 32)
+LAYOUTS: dict[str, Layout] = {
+    "myrtle5": (1, 2, POOL, 4, POOL, 8),
+    "myrtle7": _MYRTLE7,
+    "myrtle10": (1, 2, 4, POOL, 8, 16, 32, POOL, 32, 32, 32),
+    "myrtle11": _MYRTLE7 + (POOL, 32, 32) * 1,
+    "myrtle15": _MYRTLE7 + (POOL, 32, 32) * 3,
+}
+
+
+class Layer(NamedTuple):
+    """A 3x3 convolution and a ReLU on images of a given size, and perhaps a 2x2 pooling."""
+
+    in_channels: int
+    out_channels: int
+    height: int
+    width: int
+    pooled: bool
+
+    @property
+    def n_weights(self) -> int:
+        return 9 * self.in_channels * self.out_channels
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.n_weights * self.height * self.width
+
+
+def resolve_layout(architecture: Any, height: int, width: int) -> Layout:
+    """Turn an estimator's `architecture` into a checked layout."""
+    if isinstance(architecture, str):
+        if architecture == "auto":
+            area = height * width
+            architecture = "myrtle5" if area < 48**2 else "myrtle11" if area < 128**2 else "myrtle15"
+        if architecture in LAYOUTS:
+            return LAYOUTS[architecture]
+    elif isinstance(architecture, Sequence) and _is_layout(architecture):
+        return tuple(step if step == POOL else int(step) for step in architecture)
+    raise ValueError(
+        f"architecture must be 'auto', {', '.join(map(repr, LAYOUTS))} or a layout such as "
+        f"{LAYOUTS['myrtle5']}: positive channel counts, each followed by at most one 'pool'. "
+        f"Got {architecture!r}."
+    )
+
+
+def trace_layers(layout: Layout, channels: int, height: int, width: int) -> list[Layer]:
+    """Follow an image of the given shape through a layout."""
+    layers: list[Layer] = []
+    for step in layout:
+        if isinstance(step, int):
+            layers.append(Layer(channels, step, height, width, pooled=False))
+            channels = step
+        else:
+            layers[-1] = layers[-1]._replace(pooled=True)
+            height, width = halve(height), halve(width)
+    return layers
+
+
+def halve(side: int) -> int:
+    """A side after pooling. An odd side is extended with zeros, so that no pixel is lost."""
+    return (side + 1) // 2
+
+
+def _is_layout(steps: Sequence[Any]) -> bool:
+    def is_width(step: Any) -> bool:
+        return isinstance(step, Integral) and int(step) > 0
+
+    return len(steps) > 0 and all(
+        is_width(step) or (step == POOL and is_width(previous))
+        for previous, step in zip([None, *steps], steps, strict=False)
+    )
