@@ -9,6 +9,8 @@ HOST = torch.device("cpu")
 
 # Values in a piece of work: enough for fast matrix products, and only 32 MB in float64.
 TILE_VALUES = 2**22
+# Values in a piece that is converted and used at once, and should stay in cache between the two.
+CACHE_VALUES = 2**19
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 

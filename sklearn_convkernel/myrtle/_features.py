@@ -271,7 +271,9 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         tile_rows = TILE_VALUES // max(self.n_features_in_, block.shape[1])
         if device.type == "cpu":
             flops = len(filters[0]) * sum(layer.flops for layer in layers)
-            tile_rows = min(tile_rows, _FLOPS_PER_THREAD_AND_TILE * torch.get_num_threads() // flops)
+            tile_rows = min(
+                tile_rows, _FLOPS_PER_THREAD_AND_TILE * torch.get_num_threads() // flops
+            )
         for rows in spans(len(images), max(1, tile_rows // _IMAGES_PER_GROUP) * _IMAGES_PER_GROUP):
             tile = to_tensor(images[rows], device, np.float64)
             outputs = network_features(

@@ -159,7 +159,10 @@ def _make_layer(n_channels: int, pooled: bool) -> Callable[..., None]:
     def layer(arena: Any, weights: Any, source: Any, target: Any, job: Any) -> None:
         source_start, filters_start, c_in, c_out = job
         height, width, source_pitch, source_area = (
-            source.height, source.width, source.pitch, source.area
+            source.height,
+            source.width,
+            source.pitch,
+            source.area,
         )
         target_start, target_pitch, target_area = target.start, target.pitch, target.area
         for y in range(0, height, TILE_ROWS):
@@ -232,7 +235,9 @@ def _add_vector(typing: Any, total: Any, arena: Any, at: Any) -> Any:
 
 
 @numba.njit(no_cpython_wrapper=True)
-def _sum_planes(arena: Any, planes: Any, start: int, total: Any, outputs: Any, network: int) -> None:
+def _sum_planes(
+    arena: Any, planes: Any, start: int, total: Any, outputs: Any, network: int
+) -> None:
     count, _, channels = outputs.shape
     for channel in range(channels):
         for lane in range(LANES):
@@ -266,6 +271,8 @@ def run_lanes(
             start = planes[1].start + (network - first) * filters[0].c_out * planes[1].area
             for depth in range(1, len(filters)):
                 source, target = planes[depth], planes[depth + 1]
-                _convolve(arena, weights, source, target, filters[depth], start, (network, np.intp(1)))
+                _convolve(
+                    arena, weights, source, target, filters[depth], start, (network, np.intp(1))
+                )
                 start = target.start
             _sum_planes(arena, planes[-1], start, total, outputs, network)

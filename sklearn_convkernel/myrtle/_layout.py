@@ -41,7 +41,9 @@ def resolve_layout(architecture: Any, height: int, width: int) -> Layout:
     if isinstance(architecture, str):
         if architecture == "auto":
             area = height * width
-            architecture = "myrtle5" if area < 48**2 else "myrtle11" if area < 128**2 else "myrtle15"
+            architecture = (
+                "myrtle5" if area < 48**2 else "myrtle11" if area < 128**2 else "myrtle15"
+            )
         if architecture in LAYOUTS:
             return LAYOUTS[architecture]
     elif isinstance(architecture, Sequence) and _is_layout(architecture):

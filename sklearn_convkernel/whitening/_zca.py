@@ -119,7 +119,10 @@ class _CentredRows:
         self.row_spans = spans(n_rows, TILE_VALUES // width)
         self.column_spans = spans(width, max(_THINNEST_SLAB, TILE_VALUES // n_rows))
         self.mean = torch.zeros(width, dtype=torch.float64, device=device)
-        self.row_means, self.row_factors = self.mean.new_zeros(n_rows, 1), self.mean.new_ones(n_rows, 1)
+        self.row_means, self.row_factors = (
+            self.mean.new_zeros(n_rows, 1),
+            self.mean.new_ones(n_rows, 1),
+        )
         if normalize:
             for span in self.row_spans:
                 self.row_means[span], self.row_factors[span] = _row_normalization(self._read(span))

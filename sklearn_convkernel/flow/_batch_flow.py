@@ -1,0 +1,113 @@
+"""Gradient flow on one batch of rows: alpha = phi(K) Y, with phi(K) = K^-1 (I - exp(-t K))."""
+
+import math
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+# With s = 1 / (1 + _SHIFT * t * lambda), phi(lambda) / (t s) is a smooth function of s on [0, 1],
+# whatever the spectrum. A Chebyshev series of _N_TERMS terms gives it to a relative 1e-11.
+_SHIFT = 0.04
+_N_TERMS = 28
+# A series whose terms have grown this much has met eigenvalues that rounding made negative.
+_MOST_GROWTH = 1e3
+
+
+class BatchFlow:
+    """The flow of the weighted squared loss on a batch, with an intercept that is not penalised.
+
+    `gram` may be singular. Its dtype says how much rounding noise it carries; the flow itself is
+    computed in float64.
+    """
+
+    def __init__(self, gram: torch.Tensor, weights: torch.Tensor, fit_intercept: bool) -> None:
+        self.roots = weights.sqrt()[:, None]
+        total = float(weights.sum())
+        self.shares = weights / total if fit_intercept and total else torch.zeros_like(weights)
+        self.precision = torch.finfo(gram.dtype).eps
+        # A bound on the eigenvalues that rounding alone gives: of the entries, and of `eigh`.
+        self.noise = (
+            float(gram.diagonal().max())
+            * float(weights.max())
+            * (
+                2 * math.sqrt(len(gram)) * self.precision
+                + 4 * len(gram) * torch.finfo(torch.float64).eps
+            )
+        )
+
+        self.matrix = gram.to(torch.float64, copy=True)
+        self.column_means = self.shares @ self.matrix
+        half_centre = self.column_means - self.column_means @ self.shares / 2
+        self.matrix.sub_(half_centre).sub_(half_centre[:, None]).mul_(self.roots).mul_(self.roots.T)
+
+    def solve(self, targets: torch.Tensor, time: float) -> tuple[torch.Tensor, torch.Tensor]:
+        """Dual coefficients (rows, outputs) and intercepts, by one Cholesky factorisation."""
+        start = self._centre(targets)
+        flowed = _flow_by_series(self.matrix, start, time)
+        # Along a null vector of K the flow grows as t. That adds nothing to any prediction, except
+        # through rounding; where it would show, take the way that can leave such directions out.
+        tolerance = self.precision ** (1 / 3) * float(start.norm())
+        if flowed is None or self.noise * float(flowed.norm()) > tolerance:
+            return self.solve_by_spectrum(targets, time)
+        return self._finish(flowed, targets)
+
+    def solve_by_spectrum(
+        self, targets: torch.Tensor, time: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The same by an eigendecomposition: ten times the cost, but paid once for all times."""
+        values, vectors = self._spectrum
+        gains = -torch.expm1(-time * values) / values
+        flowed = vectors @ (gains[:, None] * (vectors.T @ self._centre(targets)))
+        return self._finish(flowed, targets)
+
+    @cached_property
+    def _spectrum(self) -> tuple[torch.Tensor, torch.Tensor]:
+        values, vectors = torch.linalg.eigh(self.matrix)
+        # Rounding that pushed one eigenvalue below zero has pushed others as far above it.
+        n_noise = int((values <= max(self.noise, -2 * float(values[0]))).sum())
+        return values[n_noise:], vectors[:, n_noise:]
+
+    def _centre(self, targets: torch.Tensor) -> torch.Tensor:
+        return self.roots * (targets - self.shares @ targets)
+
+    def _finish(
+        self, flowed: torch.Tensor, targets: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        # Coefficients that sum to zero apply to the kernel as it is, without centring.
+        alpha = self.roots * flowed
+        alpha -= self.shares[:, None] * alpha.sum(dim=0)
+        return alpha, self.shares @ targets - self.column_means @ alpha
+
+
+def _flow_by_series(matrix: torch.Tensor, start: torch.Tensor, time: float) -> torch.Tensor | None:
+    """phi(K) @ start as a series in S = (I + _SHIFT t K)^-1, or None where that is not safe."""
+    shifted = matrix * (_SHIFT * time)
+    shifted.diagonal().add_(1)
+    factor, failed = torch.linalg.cholesky_ex(shifted)
+    if failed:
+        return None
+
+    def apply_inverse(vectors: torch.Tensor) -> torch.Tensor:
+        # torch.cholesky_solve would copy the factor each time, which takes longer than the solve.
+        halfway = torch.linalg.solve_triangular(factor, vectors, upper=False)
+        return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+
+    first, second, *others = _series_coefficients()
+    previous, current = start, 2 * apply_inverse(start) - start
+    total = first * previous + second * current
+    for coefficient in others:
+        previous, current = current, 4 * apply_inverse(current) - 2 * current - previous
+        total += coefficient * current
+    return time * apply_inverse(total) if current.norm() <= _MOST_GROWTH * start.norm() else None
+
+
+@cache
+def _series_coefficients() -> list[float]:
+    def reduced_phi(point: Any) -> Any:
+        s = (point + 1) / 2
+        scaled_eigenvalue = (1 / s - 1) / _SHIFT
+        return -np.expm1(-scaled_eigenvalue) / (scaled_eigenvalue * s)
+
+    return np.polynomial.chebyshev.chebinterpolate(reduced_phi, _N_TERMS - 1).tolist()

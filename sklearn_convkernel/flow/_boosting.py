@@ -1,0 +1,140 @@
+"""Boosting the flow over random batches of rows, with early stopping."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .._common.device import to_numpy
+from .._common.progress import Verbose, progress
+from ._flow_time import choose_flow_time
+from ._problem import Problem, Split
+from ._spaces import Space
+
+# Stop after this many rounds in which the held-out score has not gained this much.
+_PATIENCE = 5
+_LEAST_GAIN = 1e-4
+# An automatic flow time aims at the best model in this many rounds. Fewer would overshoot it.
+_PLANNED_ROUNDS = 8
+
+
+class Solution(NamedTuple):
+    """The model after each round: alphas (rows, rounds, outputs), intercepts (rounds, outputs)."""
+
+    alphas: np.ndarray
+    intercepts: np.ndarray
+    flow_time: float
+    validation_scores: list[float]
+
+
+class _Round(NamedTuple):
+    alpha: torch.Tensor
+    coefficients: torch.Tensor
+    intercept: torch.Tensor
+
+
+def plan_batches(n_rows: int, batch_size: int, coverage: float) -> tuple[int, int]:
+    """The number of batches in a round, and their size."""
+    if n_rows <= batch_size:
+        return 1, n_rows
+    count = max(2, math.floor(coverage * n_rows / batch_size) + 1)
+    return count, min(batch_size, n_rows // count)
+
+
+@dataclass(frozen=True)
+class Booster:
+    """Fits `problem` in `space`, in rounds of `n_batches` batches of `batch_size` rows."""
+
+    space: Space
+    problem: Problem
+    n_batches: int
+    batch_size: int
+    learning_rate: float
+    max_iter: int
+    early_stopping: bool
+    seed: int
+    verbose: Verbose
+
+    def fit(self, flow_time: float | None, splits: Sequence[Split]) -> Solution:
+        """Settle the time, if None, and the rounds on `splits`; then learn from all the rows."""
+        rows = np.arange(len(self.problem.targets))
+        if self.n_batches == 1:
+            return self._solve_once(rows, flow_time, splits)
+        if flow_time is None:
+            flow_time = self._time_per_round(splits[-1] if splits else (rows, rows[:0]))
+        n_rounds, scores = self.max_iter, []
+        if self.early_stopping and splits:
+            scores = self._validate(splits[-1], flow_time)
+            n_rounds = int(np.argmax(scores)) + 1
+        alphas, intercepts = [], []
+        for model in self._rounds(rows, flow_time, n_rounds, "Boosting"):
+            alphas.append(to_numpy(model.alpha))
+            intercepts.append(to_numpy(model.intercept))
+        return Solution(np.stack(alphas, axis=1), np.stack(intercepts), flow_time, scores)
+
+    def _solve_once(
+        self, rows: np.ndarray, flow_time: float | None, splits: Sequence[Split]
+    ) -> Solution:
+        gram = self.space.gram(rows)
+        scores: list[float] = []
+        if flow_time is None:
+            flow_time, scores = choose_flow_time(gram, self.problem, splits, self.verbose)
+        alpha, intercept = self.problem.flow(gram, rows).solve(self.problem.targets, flow_time)
+        return Solution(to_numpy(alpha)[:, None], to_numpy(intercept)[None], flow_time, scores)
+
+    def _time_per_round(self, split: Split) -> float:
+        """Find the best time for one batch, and spread it over the rounds."""
+        random = np.random.RandomState(self.seed)
+        train, held_out = (random.permutation(part)[: self.batch_size] for part in split)
+        rows = np.union1d(train, held_out)
+        pilot = [(rows.searchsorted(train), rows.searchsorted(held_out))] if len(held_out) else []
+        best_time, _ = choose_flow_time(
+            self.space.gram(rows), self.problem.subset(rows), pilot, self.verbose
+        )
+        n_rounds = min(self.max_iter, _PLANNED_ROUNDS) if self.early_stopping else self.max_iter
+        # A round gives a row, on average, this share of one batch's flow.
+        share = self.learning_rate * self.batch_size / len(self.problem.targets)
+        return best_time / (share * n_rounds)
+
+    def _validate(self, split: Split, flow_time: float) -> list[float]:
+        train, held_out = split
+        scores: list[float] = []
+        for model in self._rounds(train, flow_time, self.max_iter, "Finding the best round"):
+            predictions = self.space.outputs(held_out, model.coefficients) + model.intercept
+            scores.append(self.problem.score(self.problem.moments(predictions, split)))
+            earlier, recent = scores[:-_PATIENCE], scores[-_PATIENCE:]
+            if earlier and max(recent) < max(earlier) + _LEAST_GAIN:
+                break
+        return scores
+
+    def _rounds(
+        self, rows: np.ndarray, flow_time: float, n_rounds: int, description: str
+    ) -> Iterator[_Round]:
+        targets = self.problem.targets
+        # On a part of the rows the batches shrink with it, so that a round gets just as far.
+        size = max(1, self.batch_size * len(rows) // len(targets))
+        n_batches = min(self.n_batches, len(rows))
+        rate = self.learning_rate / n_batches
+        random = np.random.RandomState(self.seed)
+        model = _Round(
+            torch.zeros_like(targets),
+            targets.new_zeros(self.space.n_coefficients, targets.shape[1]),
+            targets.new_zeros(targets.shape[1]),
+        )
+        with progress(None, description, self.verbose, n_rounds * n_batches) as bar:
+            for _ in range(n_rounds):
+                drawn = random.permutation(rows)[: n_batches * size]
+                step, intercept = torch.zeros_like(targets), model.intercept
+                for batch in np.sort(drawn.reshape(n_batches, size)):
+                    gram, outputs = self.space.gram_and_outputs(batch, model.coefficients)
+                    residuals = targets[batch] - outputs - model.intercept
+                    alpha, offset = self.problem.flow(gram, batch).solve(residuals, flow_time)
+                    step[batch] = rate * alpha
+                    intercept = intercept + rate * offset
+                    bar.update()
+                coefficients = model.coefficients + self.space.lift(np.sort(drawn), step)
+                model = _Round(model.alpha + step, coefficients, intercept)
+                yield model

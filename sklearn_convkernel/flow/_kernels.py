@@ -1,0 +1,181 @@
+"""Kernel matrices that are read a tile at a time: stored, from a function, or named."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from .._common.device import float_dtype, to_tensor
+from .._common.gram import add_lower_gram, mirror_lower
+from .._common.memory import CACHE_VALUES, TILE_VALUES, available_bytes, spans
+from .._common.progress import Verbose, progress
+from ._feature_matrix import FeatureMatrix
+
+_TILE_SIDE = math.isqrt(TILE_VALUES)
+# The error that an entry of a user's kernel may carry, as a share of the largest entry.
+_ENTRY_TOLERANCE = 5e-5
+
+
+class Kernel(Protocol):
+    """K[i, j] between some samples i and the training samples j."""
+
+    @property
+    def tile_shape(self) -> tuple[int, int]: ...
+
+    def tile(self, rows: np.ndarray, columns: slice) -> torch.Tensor: ...
+
+    def gram(self, rows: np.ndarray) -> torch.Tensor:
+        """K[rows, rows], where the samples i are the training samples."""
+
+
+@dataclass(frozen=True)
+class StoredKernel:
+    matrix: np.ndarray | torch.Tensor
+    device: torch.device
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        return CACHE_VALUES // self.matrix.shape[1], self.matrix.shape[1]
+
+    def tile(self, rows: np.ndarray, columns: slice) -> torch.Tensor:
+        return self._on_device(self.matrix[rows, columns])
+
+    def gram(self, rows: np.ndarray) -> torch.Tensor:
+        return self._on_device(self.matrix[rows[:, None], rows])
+
+    def _on_device(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
+        if isinstance(values, torch.Tensor):
+            return values
+        return to_tensor(values, self.device, float_dtype(values))
+
+
+@dataclass(frozen=True)
+class FunctionKernel:
+    function: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    samples: np.ndarray
+    training_samples: np.ndarray
+    device: torch.device
+    tile_shape: tuple[int, int] = (_TILE_SIDE, _TILE_SIDE)
+
+    def tile(self, rows: np.ndarray, columns: slice) -> torch.Tensor:
+        return self._call(self.samples[rows], self.training_samples[columns])
+
+    def gram(self, rows: np.ndarray) -> torch.Tensor:
+        samples = self.samples[rows]
+        return self._call(samples, samples)
+
+    def _call(self, left: np.ndarray, right: np.ndarray) -> torch.Tensor:
+        values = self.function(left, right)
+        return to_tensor(values, self.device, float_dtype(values))
+
+
+@dataclass(frozen=True)
+class NamedKernel:
+    """Each is a function of sums over the features, so these can come a block at a time."""
+
+    name: str
+    features: FeatureMatrix
+    training_features: FeatureMatrix
+    gamma: float
+    degree: int
+    coef0: float
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        side = _TILE_SIDE
+        if self.features.compute is not None:
+            # Every tile computes the features of its rows and columns again, so make few tiles.
+            side = max(side, math.isqrt(available_bytes(self.features.device) // 64))
+        return side, side
+
+    def tile(self, rows: np.ndarray, columns: slice) -> torch.Tensor:
+        zeros = self.features.zeros
+        sums = zeros(len(rows), columns.stop - columns.start)
+        row_squares, column_squares = zeros(sums.shape[0]), zeros(sums.shape[1])
+        for (_, left), (_, right) in zip(
+            self.features.blocks(rows), self.training_features.blocks(columns), strict=True
+        ):
+            if self.name == "laplacian":
+                _add_l1_distances(sums, left, right)
+            else:
+                sums.addmm_(left, right.T)
+                row_squares += left.square().sum(dim=1)
+                column_squares += right.square().sum(dim=1)
+        return self._finish(sums, row_squares, column_squares)
+
+    def gram(self, rows: np.ndarray) -> torch.Tensor:
+        features = self.features
+        sums = features.zeros(len(rows), len(rows))
+        # Features that are being computed show their own progress.
+        verbose = features.compute is None and features.verbose
+        with progress(None, "Gram matrix", verbose, features.n_columns) as bar:
+            for _, block in features.blocks(rows):
+                if self.name == "laplacian":
+                    _add_l1_distances(sums, block, block)
+                else:
+                    add_lower_gram(sums, block)
+                bar.update(block.shape[1])
+        mirror_lower(sums)
+        squares = sums.diagonal().clone()
+        return self._finish(sums, squares, squares)
+
+    def _finish(
+        self, sums: torch.Tensor, row_squares: torch.Tensor, column_squares: torch.Tensor
+    ) -> torch.Tensor:
+        if self.name == "rbf":
+            sums.mul_(-2).add_(row_squares[:, None]).add_(column_squares).clamp_(min=0)
+        if self.name in ("rbf", "laplacian"):
+            sums.mul_(-self.gamma).exp_()
+        elif self.name == "poly":
+            sums.mul_(self.gamma).add_(self.coef0).pow_(self.degree)
+        return finite(sums)
+
+
+def scale_gamma(name: str, features: FeatureMatrix) -> float:
+    """The gamma at which a kernel does not depend on the scale of the features."""
+    variance = 0.0 if name == "linear" else features.variance()
+    spread = math.sqrt(max(variance, 0)) if name == "laplacian" else variance
+    return 1 / (features.n_columns * spread) if spread > 0 else 1.0
+
+
+def multiply(
+    kernel: Kernel, rows: np.ndarray, alpha: torch.Tensor, verbose: Verbose = False
+) -> torch.Tensor:
+    """K[rows, :] @ alpha, in float64."""
+    tile_rows, tile_columns = kernel.tile_shape
+    product = alpha.new_zeros(len(rows), alpha.shape[1])
+    for part in progress(spans(len(rows), tile_rows), "Kernel values", verbose):
+        for columns in spans(len(alpha), tile_columns):
+            product[part].addmm_(kernel.tile(rows[part], columns).double(), alpha[columns])
+    return product
+
+
+def finite(values: torch.Tensor) -> torch.Tensor:
+    if not all(bound.isfinite() for bound in values.aminmax()):
+        raise ValueError(f"Kernel values overflow {values.dtype}. Scale the features down.")
+    return values
+
+
+def check_gram(gram: torch.Tensor) -> None:
+    """Refuse a matrix that is not a kernel's, by more than rounding can explain."""
+    tolerance = _ENTRY_TOLERANCE * float(gram.abs().max())
+    if float((gram - gram.T).abs_().max()) > 2 * tolerance:
+        raise ValueError(
+            "The kernel matrix of the training samples is not symmetric. Its rows and columns must "
+            "be the same samples in the same order."
+        )
+    shifted = gram.to(torch.float64, copy=True)
+    shifted.diagonal().add_(2 * math.sqrt(len(gram)) * tolerance)
+    if tolerance and torch.linalg.cholesky_ex(shifted).info:
+        raise ValueError(
+            "The kernel is indefinite: its matrix has a negative eigenvalue, along which the flow "
+            "diverges. Use a positive semidefinite kernel (similarities, not distances)."
+        )
+
+
+def _add_l1_distances(sums: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    for band in spans(len(left), TILE_VALUES // len(right)):
+        sums[band] += torch.cdist(left[band], right, p=1)

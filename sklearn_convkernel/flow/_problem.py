@@ -1,0 +1,49 @@
+"""What is to be learned, and how predictions of held-out rows are scored."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ._batch_flow import BatchFlow
+
+Split = tuple[np.ndarray, np.ndarray]
+
+# Too confident a classifier still picks the right class, so its outputs may be shrunk this far
+# before they are scored. That follows accuracy much more closely than the plain squared error.
+_MOST_SHRINKAGE = 0.5
+
+
+class Problem(NamedTuple):
+    """Targets of shape (rows, outputs) and a weight per row, in float64."""
+
+    targets: torch.Tensor
+    weights: torch.Tensor
+    fit_intercept: bool
+    is_classification: bool
+
+    def subset(self, rows: np.ndarray) -> "Problem":
+        return self._replace(targets=self.targets[rows], weights=self.weights[rows])
+
+    def flow(self, gram: torch.Tensor, rows: np.ndarray) -> BatchFlow:
+        return BatchFlow(gram, self.weights[rows], self.fit_intercept)
+
+    def moments(self, predictions: torch.Tensor, split: Split) -> torch.Tensor:
+        """Sums of shape (3, outputs) for `score`. Those of several splits can be added up."""
+        train, held_out = split
+        baseline = self.weights[train] @ self.targets[train] / self.weights[train].sum()
+        baseline = baseline.nan_to_num() * self.fit_intercept
+        actual, predicted = self.targets[held_out] - baseline, predictions - baseline
+        products = torch.stack([actual * actual, actual * predicted, predicted * predicted])
+        return self.weights[held_out] @ products
+
+    def score(self, moments: torch.Tensor) -> float:
+        """R^2 against the training mean: averaged over outputs, or pooled over classes."""
+        if self.is_classification:
+            moments = moments.sum(dim=1, keepdim=True)
+        actual, cross, predicted = moments
+        scale = torch.ones_like(cross)
+        if self.is_classification:
+            scale = (cross / predicted).nan_to_num().clamp(_MOST_SHRINKAGE, 1)
+        explained = (2 * scale * cross - scale**2 * predicted) / actual
+        return float(torch.where(actual > 0, explained, 0).mean())

@@ -1,0 +1,136 @@
+"""The BoostedExpmKernelRegressor estimator."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.utils import check_array, check_consistent_length
+
+from .._common.estimator import all_or_nothing, public
+from .._common.inputs import from_containers
+from ._base import BaseBoostedExpm
+
+
+@public
+class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedExpm):
+    """Kernel regression by gradient flow, boosted over random batches of samples.
+
+    Gradient descent on the squared loss, run for a continuous time `t`, gives the dual
+    coefficients `K^-1 (I - exp(-t K)) y`. A short time regularises, as a ridge of about `1 / t`
+    would. Data that fits in one batch takes one such solve. For more data, each round solves
+    several disjoint batches for the present residuals and adds their mean to the model.
+
+    Parameters
+    ----------
+    preprocess : transformer, default=None
+        Fitted on `X` and applied to it first.
+    features : transformer, default=None
+        Fitted and applied second. If it has `iter_blocks`, as `MyrtleRandomFeatures` has, the
+        matrix of features need never exist. Both transformers are cloned, and follow this
+        estimator's `random_state`, `device` and `verbose` unless they set their own.
+    kernel : str or callable, default="linear"
+        "linear", "rbf", "laplacian" or "poly", on the flattened output of the steps above;
+        a function `kernel(X, Y)` that returns a Gram matrix; or "precomputed". It may be singular,
+        but not indefinite.
+    gamma : float or "scale", default="scale"
+        For "rbf", "laplacian" and "poly", as in scikit-learn. "scale" is one over the number of
+        features times their variance, or for "laplacian" their standard deviation.
+    degree : int, default=3
+        The degree of "poly".
+    coef0 : float, default=1.0
+        The constant term of "poly".
+    flow_time : float or "auto", default="auto"
+        The time `t` of each solve. "auto" chooses it on held-out samples.
+    learning_rate : float, default=1.0
+        The factor, at most 2, on each round's mean. A single solve does not use it.
+    batch_size : int, default=2560
+        The most samples in a batch. Data past one batch gets at least two a round.
+    coverage : float, default=2/3
+        The least share of the samples that a round's batches cover.
+    max_iter : int, default=100
+        The most rounds.
+    early_stopping : bool, default=True
+        Find the best number of rounds on held-out samples, then fit that many on all samples.
+    cv : int, float, splitter or list of splits, default=5
+        How samples are held out: a number of random folds, a fraction, or a scikit-learn
+        splitter. Folds and fractions keep each of `groups` on one side. Data of one batch uses
+        all the splits, and larger data the last one.
+    solver : {"auto", "dual", "primal"}, default="auto"
+        A "dual" model keeps the training samples and a coefficient for each. A "primal" model
+        keeps a coefficient per feature, and needs the linear kernel. They predict the same.
+        "auto" is primal for the linear kernel, if its coefficients fit in memory.
+    fit_intercept : bool, default=True
+        Fit an intercept, which is not regularised.
+    device : str, default="auto"
+        "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
+    random_state : int, RandomState instance or None, default=None
+        Seeds the batches and the hold-outs.
+    verbose : bool or "auto", default="auto"
+        Show progress bars. "auto" does so for long work in a terminal or a notebook.
+
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_features,) or (n_outputs, n_features)
+        The coefficients of a primal model.
+    dual_coef_ : ndarray of shape (n_samples,) or (n_samples, n_outputs)
+        The coefficients of a dual model.
+    intercept_ : float or ndarray of shape (n_outputs,)
+        The intercept.
+    coef_path_, intercept_path_ : ndarray
+        The model after each round: (n_features or n_samples, n_iter_, n_outputs) and
+        (n_iter_, n_outputs).
+    X_fit_ : ndarray
+        The preprocessed training samples of a dual model.
+    n_iter_ : int
+        The number of rounds in the model.
+    validation_scores_ : ndarray
+        The held-out R^2 after each round that was tried; for a single solve, at the chosen time.
+        Empty if nothing was held out for it.
+    flow_time_, solver_, gamma_
+        What the parameters of these names came to.
+    preprocess_, features_ : transformer or None
+        The fitted clones.
+    n_features_in_ : int
+        The number of values in a sample.
+
+    References
+    ----------
+    M. Vinnichenko, "A Practical Implementation of Kernel Models of Deep Learning", 2021.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_friedman1
+    >>> from sklearn_convkernel import BoostedExpmKernelRegressor
+    >>> X, y = make_friedman1(600, random_state=0)
+    >>> model = BoostedExpmKernelRegressor(kernel="rbf", random_state=0).fit(X[:500], y[:500])
+    >>> model.score(X[500:], y[500:]) > 0.85
+    True
+    """
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Fit to samples `X` and targets `y` of shape (n_samples,) or (n_samples, n_outputs).
+
+        Samples with the same value in `groups`, such as tiles of one scene or copies of one
+        image, are held out together.
+        """
+        samples = self._validate_training_samples(X, y)
+        y = check_array(from_containers(y), ensure_2d=False, dtype=np.float64, input_name="y")
+        check_consistent_length(samples, y)
+        self.target_ndim_ = y.ndim
+        targets = y.reshape(len(y), -1)
+        self._fit(samples, y, targets, np.ones(len(y)), groups, is_classification=False)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the targets of `X`."""
+        outputs = self._outputs(X, slice(-1, None))
+        return self._shape_like_targets(outputs[:, 0])
+
+    def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
+        """Yield the predictions after each round. The features of `X` are computed once."""
+        return map(self._shape_like_targets, self._outputs(X, slice(None)).swapaxes(0, 1))
+
+    def _shape_like_targets(self, columns: np.ndarray) -> np.ndarray:
+        return columns[:, 0] if self.target_ndim_ == 1 else columns
