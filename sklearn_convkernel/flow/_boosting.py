@@ -68,7 +68,7 @@ class Booster:
         n_rounds, scores = self.max_iter, []
         if self.early_stopping and splits:
             scores = self._validate(splits[-1], flow_time)
-            n_rounds = int(np.argmax(scores)) + 1
+            n_rounds = self.problem.rounds_to_keep(scores)
         alphas, intercepts = [], []
         for model in self._rounds(rows, flow_time, n_rounds, "Boosting"):
             alphas.append(to_numpy(model.alpha))
@@ -119,6 +119,7 @@ class Booster:
         n_batches = min(self.n_batches, len(rows))
         rate = self.learning_rate / n_batches
         random = np.random.RandomState(self.seed)
+        visits = np.zeros(len(rows))
         model = _Round(
             torch.zeros_like(targets),
             targets.new_zeros(self.space.n_coefficients, targets.shape[1]),
@@ -126,7 +127,9 @@ class Booster:
         )
         with progress(None, description, self.verbose, n_rounds * n_batches) as bar:
             for _ in range(n_rounds):
-                drawn = random.permutation(rows)[: n_batches * size]
+                places = _least_visited(visits, n_batches * size, random)
+                visits[places] += 1
+                drawn = rows[places]
                 step, intercept = torch.zeros_like(targets), model.intercept
                 for batch in np.sort(drawn.reshape(n_batches, size)):
                     gram, outputs = self.space.gram_and_outputs(batch, model.coefficients)
@@ -138,3 +141,11 @@ class Booster:
                 coefficients = model.coefficients + self.space.lift(np.sort(drawn), step)
                 model = _Round(model.alpha + step, coefficients, intercept)
                 yield model
+
+
+def _least_visited(visits: np.ndarray, count: int, random: np.random.RandomState) -> np.ndarray:
+    """A random draw, in random order, that takes first the rows that earlier rounds left out.
+
+    Independent draws would give some rows more rounds than others, which only adds noise.
+    """
+    return random.permutation(np.argsort(visits + random.rand(len(visits)))[:count])

@@ -12,6 +12,8 @@ Split = tuple[np.ndarray, np.ndarray]
 # Too confident a classifier still picks the right class, so its outputs may be shrunk this far
 # before they are scored. That follows accuracy much more closely than the plain squared error.
 _MOST_SHRINKAGE = 0.5
+# Accuracy still rises a little after that score has peaked, so near ties go to the later round.
+_NEAR_TIE = 0.002
 
 
 class Problem(NamedTuple):
@@ -47,3 +49,7 @@ class Problem(NamedTuple):
             scale = (cross / predicted).nan_to_num().clamp(_MOST_SHRINKAGE, 1)
         explained = (2 * scale * cross - scale**2 * predicted) / actual
         return float(torch.where(actual > 0, explained, 0).mean())
+
+    def rounds_to_keep(self, scores: list[float]) -> int:
+        good_enough = max(scores) - _NEAR_TIE * self.is_classification
+        return max(number for number, score in enumerate(scores, 1) if score >= good_enough)

@@ -232,7 +232,7 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         layers = self._layers()
         block_networks = min(self.n_networks_, self._networks_per_block())
         # Each is held a few times over while it is converted.
-        image_bytes = 40 * min(len(images), _IMAGES_PER_GROUP) * self.n_features_in_
+        image_bytes = 32 * min(len(images), _IMAGES_PER_GROUP) * self.n_features_in_
         weight_bytes = 16 * block_networks * sum(layer.n_weights for layer in layers)
         require_memory(
             backend.workspace_bytes(layers) + image_bytes + weight_bytes,
@@ -275,7 +275,7 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
                 tile_rows, _FLOPS_PER_THREAD_AND_TILE * torch.get_num_threads() // flops
             )
         for rows in spans(len(images), max(1, tile_rows // _IMAGES_PER_GROUP) * _IMAGES_PER_GROUP):
-            tile = to_tensor(images[rows], device, np.float64)
+            tile = to_tensor(images[rows], device, np.promote_types(block.dtype, self.precision))
             outputs = network_features(
                 tile, filters, self.layout_, self.bias_, self.invariance, backend
             )

@@ -1,6 +1,7 @@
 """From images and filters to unit-length network outputs, on either backend."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Protocol
 
 import torch
@@ -10,6 +11,8 @@ from . import _torch_networks
 from ._layout import Layer, Layout, trace_layers
 
 INVARIANCES = (None, "flip", "dihedral")
+
+_IMAGE_AXES = (1, 2, 3)
 
 
 class Backend(Protocol):
@@ -45,14 +48,18 @@ def network_features(
     if bias:
         images = torch.cat([images, torch.full_like(images[:, :1], bias)], dim=1)
     # For the same reason each image may be scaled on its own, into the range of float32.
-    images = _divide(images, images.abs().amax(dim=(1, 2, 3), keepdim=True)).to(filters[0].dtype)
+    peaks = torch.maximum(images.amax(_IMAGE_AXES, True), -images.amin(_IMAGE_AXES, True))
+    images = (images / _nonzero(peaks)).to(filters[0].dtype)
     with full_precision(images.device):
-        per_view = [
+        per_view = (
             backend.run_networks(view, filters, trace_layers(layout, *view.shape[1:]))
             for view in _symmetric_views(images, invariance)
-        ]
-    outputs = sum(per_view[1:], start=per_view[0].double())
-    return _divide(outputs, torch.linalg.vector_norm(outputs, dim=2, keepdim=True)).flatten(1)
+        )
+        outputs = reduce(torch.Tensor.add_, per_view)
+    # The outputs of a deep, narrow network can be too small to square.
+    outputs /= _nonzero(outputs.sum(dim=2, keepdim=True))
+    outputs /= _nonzero(torch.linalg.vector_norm(outputs, dim=2, keepdim=True))
+    return outputs.flatten(1)
 
 
 def _symmetric_views(images: torch.Tensor, invariance: str | None) -> list[torch.Tensor]:
@@ -65,6 +72,6 @@ def _symmetric_views(images: torch.Tensor, invariance: str | None) -> list[torch
     return views
 
 
-def _divide(values: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
+def _nonzero(sizes: torch.Tensor) -> torch.Tensor:
     """Black images and dead networks have size 0, and stay 0."""
-    return values / torch.where(size > 0, size, 1)
+    return sizes.clamp_(min=torch.finfo(sizes.dtype).tiny)

@@ -1,0 +1,59 @@
+"""What the benchmarks share: CIFAR-10, timing and tables."""
+
+import argparse
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+N_TEST = 2000
+
+
+class Data(NamedTuple):
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+
+    def first(self, n_train: int) -> "Data":
+        return self._replace(x_train=self.x_train[:n_train], y_train=self.y_train[:n_train])
+
+
+def cifar_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "data",
+        type=Path,
+        help="a folder for torchvision's CIFAR-10, or an .npz of x_train, y_train, x_test, y_test",
+    )
+    return parser
+
+
+def load_cifar(path: Path) -> Data:
+    """All the training images and the first 2,000 test images, as uint8 (n, 32, 32, 3)."""
+    if path.suffix == ".npz":
+        with np.load(path) as arrays:
+            data = Data(*(arrays[name] for name in Data._fields))
+    else:
+        from torchvision.datasets import CIFAR10
+
+        train, test = (CIFAR10(path, train=is_train, download=True) for is_train in (True, False))
+        data = Data(train.data, np.array(train.targets), test.data, np.array(test.targets))
+    return data._replace(x_test=data.x_test[:N_TEST], y_test=data.y_test[:N_TEST])
+
+
+def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    result = function(*arguments)
+    return result, time.perf_counter() - start
+
+
+def print_header(*names: str) -> None:
+    print_row(*names)
+    print("|---" * len(names) + "|")
+
+
+def print_row(*cells: Any) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
