@@ -11,6 +11,8 @@ from sklearn_convkernel.flow._batch_flow import BatchFlow
 
 # The default penalties of RidgeClassifierCV are all too large for these features.
 PENALTIES = np.logspace(-5, 0, 11)
+# 2,000 test images cannot resolve half a point, so score on training images that no fit saw, too.
+UNUSED = slice(10_000, 30_000)
 
 
 def compare_batch_solves(features: np.ndarray, labels: np.ndarray, flow_time: float) -> None:
@@ -29,17 +31,19 @@ def compare_batch_solves(features: np.ndarray, labels: np.ndarray, flow_time: fl
 
 
 def main() -> None:
-    data = load_cifar(cifar_parser(__doc__).parse_args().data).first(10_000)
+    cifar = load_cifar(cifar_parser(__doc__).parse_args().data)
+    data = cifar.first(10_000)
     steps = make_pipeline(ZCATransformer(), MyrtleRandomFeatures(random_state=0))
     train, test = steps.fit_transform(data.x_train), steps.transform(data.x_test)
+    unused = steps.transform(cifar.x_train[UNUSED]), cifar.y_train[UNUSED]
 
     ours = [BoostedExpmKernelClassifier(device="cpu", random_state=seed) for seed in range(3)]
-    print_header("model", "accuracy, %", "fit, s", "rounds")
+    print_header("model", "test images, %", "20,000 unused images, %", "fit, s", "rounds")
     for model in (*ours, RidgeClassifierCV(PENALTIES)):
         _, seconds = timed(model.fit, train, data.y_train)
-        accuracy = 100 * model.score(test, data.y_test)
+        scores = [f"{100 * model.score(*rows):.2f}" for rows in ((test, data.y_test), unused)]
         rounds = getattr(model, "n_iter_", "")
-        print_row(type(model).__name__, f"{accuracy:.2f}", f"{seconds:.1f}", rounds)
+        print_row(type(model).__name__, *scores, f"{seconds:.1f}", rounds)
     print()
     compare_batch_solves(train[:2560], data.y_train[:2560], ours[0].flow_time_)
 

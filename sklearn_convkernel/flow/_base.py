@@ -123,9 +123,11 @@ class BaseBoostedExpm(BaseEstimator):
             raise ValueError("solver='primal' needs kernel='linear'. Use solver='auto'.")
         for name in ("preprocess", "features"):
             step = getattr(self, name)
-            if step is not None and not (hasattr(step, "fit") and hasattr(step, "transform")):
-                raise ValueError(f"{name} must be a transformer or None; got {step!r}.")
-            if step is not None and self._is_precomputed():
+            if step is None:
+                continue
+            if isinstance(step, type) or not hasattr(step, "transform"):
+                raise ValueError(f"{name} must be a transformer instance or None; got {step!r}.")
+            if self._is_precomputed():
                 raise ValueError(f"With kernel='precomputed', X is the kernel: leave {name}=None.")
 
     def _validate_training_samples(self, X: Any, y: Any) -> np.ndarray:

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .._common.device import to_numpy
 from .._common.progress import Verbose, progress
-from ._flow_time import choose_flow_time
+from ._flow_time import score_flow_times
 from ._problem import Problem, Split
 from ._spaces import Space
 
@@ -19,6 +20,9 @@ _PATIENCE = 5
 _LEAST_GAIN = 1e-4
 # An automatic flow time aims at the best model in this many rounds. Fewer would overshoot it.
 _PLANNED_ROUNDS = 8
+_ENOUGH_HELD_OUT_ROWS = 500
+_MOST_SPLITS = 10
+_MOST_PILOT_ROWS = 2000
 
 
 class Solution(NamedTuple):
@@ -63,16 +67,18 @@ class Booster:
         rows = np.arange(len(self.problem.targets))
         if self.n_batches == 1:
             return self._solve_once(rows, flow_time, splits)
+        splits = _enough_splits(splits)
         if flow_time is None:
-            flow_time = self._time_per_round(splits[-1] if splits else (rows, rows[:0]))
+            flow_time = self._time_per_round(rows, splits)
         n_rounds, scores = self.max_iter, []
         if self.early_stopping and splits:
-            scores = self._validate(splits[-1], flow_time)
-            n_rounds = self.problem.rounds_to_keep(scores)
+            scores = self._validate(splits, flow_time)
+            n_rounds = self.problem.choose(scores) + 1
         alphas, intercepts = [], []
-        for model in self._rounds(rows, flow_time, n_rounds, "Boosting"):
-            alphas.append(to_numpy(model.alpha))
-            intercepts.append(to_numpy(model.intercept))
+        with progress(None, "Boosting", self.verbose, n_rounds * self.n_batches) as bar:
+            for model in islice(self._rounds(rows, flow_time, bar), n_rounds):
+                alphas.append(to_numpy(model.alpha))
+                intercepts.append(to_numpy(model.intercept))
         return Solution(np.stack(alphas, axis=1), np.stack(intercepts), flow_time, scores)
 
     def _solve_once(
@@ -81,38 +87,55 @@ class Booster:
         gram = self.space.gram(rows)
         scores: list[float] = []
         if flow_time is None:
-            flow_time, scores = choose_flow_time(gram, self.problem, splits, self.verbose)
+            times, scores = score_flow_times(gram, self.problem, splits, self.verbose)
+            chosen = self.problem.choose(scores)
+            flow_time, scores = times[chosen], scores[chosen : chosen + 1]
         alpha, intercept = self.problem.flow(gram, rows).solve(self.problem.targets, flow_time)
         return Solution(to_numpy(alpha)[:, None], to_numpy(intercept)[None], flow_time, scores)
 
-    def _time_per_round(self, split: Split) -> float:
+    def _time_per_round(self, rows: np.ndarray, splits: Sequence[Split]) -> float:
         """Find the best time for one batch, and spread it over the rounds."""
-        random = np.random.RandomState(self.seed)
-        train, held_out = (random.permutation(part)[: self.batch_size] for part in split)
-        rows = np.union1d(train, held_out)
-        pilot = [(rows.searchsorted(train), rows.searchsorted(held_out))] if len(held_out) else []
-        best_time, _ = choose_flow_time(
-            self.space.gram(rows), self.problem.subset(rows), pilot, self.verbose
+        # Taken in one random order, the batches of different splits share most of their rows.
+        order = np.random.RandomState(self.seed).permutation(rows)
+        pilots = [
+            (
+                order[np.isin(order, train)][: self.batch_size],
+                order[np.isin(order, held_out)][:_MOST_PILOT_ROWS],
+            )
+            for train, held_out in splits
+        ]
+        used = np.unique(np.concatenate([*chain(*pilots)] or [order[: self.batch_size]]))
+        times, scores = score_flow_times(
+            self.space.gram(used),
+            self.problem.subset(used),
+            [(used.searchsorted(train), used.searchsorted(held_out)) for train, held_out in pilots],
+            self.verbose,
         )
         n_rounds = min(self.max_iter, _PLANNED_ROUNDS) if self.early_stopping else self.max_iter
         # A round gives a row, on average, this share of one batch's flow.
-        share = self.learning_rate * self.batch_size / len(self.problem.targets)
-        return best_time / (share * n_rounds)
+        share = self.learning_rate * self.batch_size / len(rows)
+        return times[np.argmax(scores) if scores else 0] / (share * n_rounds)
 
-    def _validate(self, split: Split, flow_time: float) -> list[float]:
-        train, held_out = split
+    def _validate(self, splits: Sequence[Split], flow_time: float) -> list[float]:
+        def held_out_moments(split: Split, bar: Any) -> Iterator[torch.Tensor]:
+            train, held_out = split
+            for model in self._rounds(train, flow_time, bar):
+                predictions = self.space.outputs(held_out, model.coefficients) + model.intercept
+                yield self.problem.moments(predictions, split)
+
         scores: list[float] = []
-        for model in self._rounds(train, flow_time, self.max_iter, "Finding the best round"):
-            predictions = self.space.outputs(held_out, model.coefficients) + model.intercept
-            scores.append(self.problem.score(self.problem.moments(predictions, split)))
-            earlier, recent = scores[:-_PATIENCE], scores[-_PATIENCE:]
-            if earlier and max(recent) < max(earlier) + _LEAST_GAIN:
-                break
+        most_solves = self.max_iter * self.n_batches * len(splits)
+        with progress(None, "Finding the best round", self.verbose, most_solves) as bar:
+            in_step = zip(*(held_out_moments(split, bar) for split in splits), strict=True)
+            for moments in islice(in_step, self.max_iter):
+                scores.append(self.problem.score(torch.stack(moments).sum(dim=0)))
+                earlier, recent = scores[:-_PATIENCE], scores[-_PATIENCE:]
+                if earlier and max(recent) < max(earlier) + _LEAST_GAIN:
+                    break
         return scores
 
-    def _rounds(
-        self, rows: np.ndarray, flow_time: float, n_rounds: int, description: str
-    ) -> Iterator[_Round]:
+    def _rounds(self, rows: np.ndarray, flow_time: float, bar: Any) -> Iterator[_Round]:
+        """The model of `rows` after each round, without end."""
         targets = self.problem.targets
         # On a part of the rows the batches shrink with it, so that a round gets just as far.
         size = max(1, self.batch_size * len(rows) // len(targets))
@@ -125,22 +148,32 @@ class Booster:
             targets.new_zeros(self.space.n_coefficients, targets.shape[1]),
             targets.new_zeros(targets.shape[1]),
         )
-        with progress(None, description, self.verbose, n_rounds * n_batches) as bar:
-            for _ in range(n_rounds):
-                places = _least_visited(visits, n_batches * size, random)
-                visits[places] += 1
-                drawn = rows[places]
-                step, intercept = torch.zeros_like(targets), model.intercept
-                for batch in np.sort(drawn.reshape(n_batches, size)):
-                    gram, outputs = self.space.gram_and_outputs(batch, model.coefficients)
-                    residuals = targets[batch] - outputs - model.intercept
-                    alpha, offset = self.problem.flow(gram, batch).solve(residuals, flow_time)
-                    step[batch] = rate * alpha
-                    intercept = intercept + rate * offset
-                    bar.update()
-                coefficients = model.coefficients + self.space.lift(np.sort(drawn), step)
-                model = _Round(model.alpha + step, coefficients, intercept)
-                yield model
+        while True:
+            places = _least_visited(visits, n_batches * size, random)
+            visits[places] += 1
+            drawn = rows[places]
+            step, intercept = torch.zeros_like(targets), model.intercept
+            for batch in np.sort(drawn.reshape(n_batches, size)):
+                gram, outputs = self.space.gram_and_outputs(batch, model.coefficients)
+                residuals = targets[batch] - outputs - model.intercept
+                alpha, offset = self.problem.flow(gram, batch).solve(residuals, flow_time)
+                step[batch] = rate * alpha
+                intercept = intercept + rate * offset
+                bar.update()
+            coefficients = model.coefficients + self.space.lift(np.sort(drawn), step)
+            model = _Round(model.alpha + step, coefficients, intercept)
+            yield model
+
+
+def _enough_splits(splits: Sequence[Split]) -> Sequence[Split]:
+    """Each split costs a fit, so take only as many as a steady score needs.
+
+    They are taken from the end, where a splitter for time series has its longest training part.
+    """
+    for count in range(1, _MOST_SPLITS):
+        if sum(len(held_out) for _, held_out in splits[-count:]) >= _ENOUGH_HELD_OUT_ROWS:
+            return splits[-count:]
+    return splits[-_MOST_SPLITS:]
 
 
 def _least_visited(visits: np.ndarray, count: int, random: np.random.RandomState) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Choosing the flow time on held-out rows."""
+"""Scoring flow times on held-out rows."""
 
 import math
 from collections.abc import Sequence
@@ -13,30 +13,32 @@ _TIMES_PER_DECADE = 6
 _NEGLIGIBLE_SCORE = 1e-9
 
 
-def choose_flow_time(
+def score_flow_times(
     gram: torch.Tensor, problem: Problem, splits: Sequence[Split], verbose: Verbose
-) -> tuple[float, list[float]]:
-    """The best time for one solve, and a list of its held-out score, if there are any splits."""
+) -> tuple[list[float], list[float]]:
+    """Ascending times and their held-out scores; or one default time, if nothing can be scored."""
     whole = problem.flow(gram, np.arange(len(gram)))
     # Times are measured against the kernel's own scale, so the scale of the features has no effect.
     trace, noise = float(whole.matrix.trace()), whole.noise
     del whole
     if trace <= noise:
-        return 1.0, []
+        return [1.0], []
     if not splits:
-        return 2 * len(gram) / trace, []
+        return [2 * len(gram) / trace], []
 
     # From a flow that has barely started to one that has ended for every true eigenvalue.
     n_times = math.ceil(_TIMES_PER_DECADE * math.log10(10 * trace / noise))
-    times = 0.1 / trace * 10 ** (np.arange(n_times) / _TIMES_PER_DECADE)
+    times = [0.1 / trace * 10 ** (index / _TIMES_PER_DECADE) for index in range(n_times)]
     moments = problem.targets.new_zeros(n_times, 3, problem.targets.shape[1])
     for train, held_out in progress(splits, "Choosing the flow time", verbose):
         flow = problem.flow(gram[train[:, None], train], train)
         cross = gram[held_out[:, None], train].double()
         for index, time in enumerate(times):
-            alpha, intercept = flow.solve_by_spectrum(problem.targets[train], float(time))
+            alpha, intercept = flow.solve_by_spectrum(problem.targets[train], time)
             moments[index] += problem.moments(cross @ alpha + intercept, (train, held_out))
 
-    scores = np.array([problem.score(sums) for sums in moments])
-    shortest_best = np.argmax(scores >= scores.max() - _NEGLIGIBLE_SCORE)
-    return float(times[shortest_best]), [float(scores[shortest_best])]
+    scores = [problem.score(sums) for sums in moments]
+    # Once the flow has ended, a longer time only brings it nearer to the rounding noise.
+    while len(scores) > 1 and abs(scores[-1] - scores[-2]) < _NEGLIGIBLE_SCORE:
+        scores.pop()
+    return times[: len(scores)], scores

@@ -12,7 +12,7 @@ Split = tuple[np.ndarray, np.ndarray]
 # Too confident a classifier still picks the right class, so its outputs may be shrunk this far
 # before they are scored. That follows accuracy much more closely than the plain squared error.
 _MOST_SHRINKAGE = 0.5
-# Accuracy still rises a little after that score has peaked, so near ties go to the later round.
+# Accuracy still rises a little after that score has peaked, so near ties go to the longer flow.
 _NEAR_TIE = 0.002
 
 
@@ -50,6 +50,7 @@ class Problem(NamedTuple):
         explained = (2 * scale * cross - scale**2 * predicted) / actual
         return float(torch.where(actual > 0, explained, 0).mean())
 
-    def rounds_to_keep(self, scores: list[float]) -> int:
-        good_enough = max(scores) - _NEAR_TIE * self.is_classification
-        return max(number for number, score in enumerate(scores, 1) if score >= good_enough)
+    def choose(self, scores: list[float]) -> int:
+        """The index of the model to keep, among ones that have flowed for longer and longer."""
+        good_enough = max(scores, default=0) - _NEAR_TIE * self.is_classification
+        return max((index for index, score in enumerate(scores) if score >= good_enough), default=0)

@@ -55,7 +55,7 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
     cv : int, float, splitter or list of splits, default=5
         How samples are held out: a number of random folds, a fraction, or a scikit-learn
         splitter. Folds and fractions keep each of `groups` on one side. Data of one batch uses
-        all the splits, and larger data the last one.
+        all the splits; larger data the last few, enough to hold out 500 samples.
     solver : {"auto", "dual", "primal"}, default="auto"
         A "dual" model keeps the training samples and a coefficient for each. A "primal" model
         keeps a coefficient per feature, and needs the linear kernel. They predict the same.

@@ -1,0 +1,4 @@
+import os
+
+# scikit-learn skips one of its checks unless this is set before SciPy is first imported.
+os.environ["SCIPY_ARRAY_API"] = "1"

@@ -1,0 +1,93 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from joblib import Parallel, delayed, parallel_config
+from llvmlite.binding import get_host_cpu_features
+from threadpoolctl import threadpool_limits
+
+from sklearn_convkernel import MyrtleRandomFeatures
+from sklearn_convkernel.myrtle import _fused_networks
+from tests.references import relative_error
+
+
+def assert_backends_agree(images, architecture, **settings):
+    fused, plain = (
+        MyrtleRandomFeatures(
+            architecture,
+            backend=backend,
+            device="cpu",
+            data_format="channels_first",
+            random_state=0,
+            **settings,
+        ).fit_transform(images)
+        for backend in ("fused", "torch")
+    )
+    assert relative_error(fused, plain) < 1e-5
+
+
+@pytest.mark.parametrize("architecture", ["myrtle5", "myrtle7", "myrtle10", "myrtle11", "myrtle15"])
+@pytest.mark.parametrize(
+    "shape", [(3, 32, 32), (1, 28, 28), (3, 7, 13), (13, 5, 2), (2, 1, 9), (1, 1, 1), (4, 33, 3)]
+)
+def test_fused_equals_torch(rng, architecture, shape):
+    assert_backends_agree(rng.standard_normal((19, *shape)), architecture, n_components=300)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_fused_equals_torch_on_random_layouts(seed):
+    rng = np.random.default_rng(seed)
+    layout = []
+    for width in rng.integers(1, 10, size=rng.integers(1, 5)):
+        layout += [width, "pool"] if rng.random() < 0.5 else [width]
+    images = rng.standard_normal((rng.integers(1, 36), *rng.integers(1, [5, 14, 14])))
+    invariance = rng.choice([None, "flip", "dihedral"])
+    assert_backends_agree(images, layout, n_components=rng.integers(60, 99), invariance=invariance)
+
+
+def threads_used(**settings):
+    """The sizes of the thread pools that a transform starts: none, unless it is fused."""
+    sizes, pool = set(), _fused_networks.ThreadPoolExecutor
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_fused_networks, "ThreadPoolExecutor", lambda n: sizes.add(n) or pool(n))
+        MyrtleRandomFeatures(device="cpu", **settings).fit_transform(np.ones((2, 4, 4)))
+    return sizes
+
+
+def test_fused_is_the_default_on_a_cpu_also_for_float64_images():
+    assert threads_used() == {torch.get_num_threads()}
+    assert threads_used(precision="float64") == threads_used(backend="torch") == set()
+
+
+def test_follows_threadpoolctl():
+    with threadpool_limits(1):
+        assert threads_used() == {1}
+
+
+def test_follows_joblib():
+    with parallel_config("loky", inner_max_num_threads=1):
+        assert Parallel(2)([delayed(threads_used)()]) == [{1}]
+
+
+@pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"], ids=["baseline", "avx2"])
+def test_narrower_vector_units_agree_and_are_cached(tmp_path, features):
+    if features and not get_host_cpu_features().get("avx2"):
+        pytest.skip("needs a processor with AVX2")
+    script = """
+import numpy as np
+from sklearn_convkernel.myrtle._fused_kernel import LANES, run_lanes
+from tests.myrtle.test_fused import assert_backends_agree
+images = np.random.default_rng(0).standard_normal((11, 3, 9, 7))
+assert_backends_agree(images, (1, 1, "pool", 3, 1, 4, "pool", 5), n_components=99)
+print(LANES, len(run_lanes.stats.cache_hits))
+"""
+    settings = {"CPU_NAME": "generic", "CPU_FEATURES": features, "CACHE_DIR": str(tmp_path)}
+    environment = os.environ | {f"NUMBA_{name}": value for name, value in settings.items()}
+    for n_hits in (0, 1):
+        printed = subprocess.check_output(
+            [sys.executable, "-c", script], env=environment, text=True
+        )
+        assert printed.split() == ["8" if features else "4", str(n_hits)]

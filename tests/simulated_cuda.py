@@ -1,0 +1,77 @@
+"""A stand-in for a GPU that finds tensors on the wrong device. The arithmetic stays on the CPU."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+CARD = torch.device("cuda", 0)
+
+
+def tensors_in(values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def on_card(tensor):
+    return getattr(tensor, "is_on_card", False)
+
+
+def is_device(value):
+    return isinstance(value, torch.device) or (
+        isinstance(value, str) and value.startswith(("cpu", "cuda"))
+    )
+
+
+class SimulatedCuda(TorchFunctionMode):
+    """Marks the tensors that would be on the card, and raises where CUDA would."""
+
+    n_operations_on_card = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        name = function.__name__
+        if function == torch.Tensor.device.__get__ and on_card(args[0]):
+            return CARD
+        if name in ("numpy", "__array__") and on_card(args[0]):
+            raise TypeError("can't convert a cuda tensor to numpy")
+
+        inputs = tensors_in((args, kwargs))
+        if name in ("__getitem__", "__setitem__") and on_card(args[0]):
+            # Indices may stay on the host.
+            inputs = tensors_in((args[0], args[2:]))
+        to_card = any(map(on_card, inputs))
+        if to_card and any(tensor.ndim and not on_card(tensor) for tensor in inputs):
+            raise RuntimeError(f"{name} got tensors on cuda and on cpu")
+
+        devices = [value for value in (*args, *kwargs.values()) if is_device(value)]
+        moves = name == "cpu" or bool(devices)
+        if moves:
+            to_card = bool(devices) and str(devices[0]).startswith("cuda")
+            args = ["cpu" if is_device(value) else value for value in args]
+            kwargs = {key: "cpu" if is_device(value) else value for key, value in kwargs.items()}
+        result = function(*args, **kwargs)
+        if moves and inputs and result is inputs[0] and on_card(result) != to_card:
+            result = result.clone()
+        for tensor in tensors_in(result):
+            tensor.is_on_card = to_card
+        self.n_operations_on_card += to_card
+        return result
+
+
+@contextmanager
+def simulated_cuda():
+    with (
+        patch.multiple(
+            torch.cuda,
+            is_available=lambda: True,
+            is_bf16_supported=lambda *args, **kwargs: True,
+            device_count=lambda: 1,
+            mem_get_info=lambda device: (8 * 10**9, 8 * 10**9),
+            memory_reserved=lambda device: 0,
+            memory_allocated=lambda device: 0,
+        ),
+        SimulatedCuda() as mode,
+    ):
+        yield mode

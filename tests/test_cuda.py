@@ -1,0 +1,101 @@
+"""Every CUDA path against the CPU: on a real GPU where there is one, and on a simulated one."""
+
+import pickle
+
+import pytest
+import torch
+from sklearn.base import clone
+
+from sklearn_convkernel import (
+    BoostedExpmKernelClassifier,
+    BoostedExpmKernelRegressor,
+    MyrtleRandomFeatures,
+    ZCATransformer,
+)
+from sklearn_convkernel.flow import _storage
+from tests.models import outputs, small_features
+from tests.references import relative_error
+from tests.simulated_cuda import simulated_cuda
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def flat_products(left, right):
+    return left.reshape(len(left), -1).astype(float) @ right.reshape(len(right), -1).T
+
+
+BOOSTED = {"batch_size": 100, "max_iter": 3}
+MODELS = [
+    ZCATransformer(),
+    ZCATransformer(normalize=True),
+    ZCATransformer(n_components=8, solver="randomized"),
+    MyrtleRandomFeatures(n_components=512),
+    MyrtleRandomFeatures("myrtle10", n_components=512, invariance="dihedral", precision="float64"),
+    BoostedExpmKernelRegressor(flow_time=1e9),
+    BoostedExpmKernelRegressor(kernel="rbf", **BOOSTED),
+    BoostedExpmKernelRegressor(kernel="laplacian"),
+    BoostedExpmKernelRegressor(kernel="poly"),
+    BoostedExpmKernelRegressor(kernel=flat_products, **BOOSTED),
+    BoostedExpmKernelClassifier(class_weight="balanced", solver="dual", **BOOSTED),
+    BoostedExpmKernelClassifier(features=small_features(), solver="primal", **BOOSTED),
+    BoostedExpmKernelClassifier(preprocess=ZCATransformer(), features=MyrtleRandomFeatures()),
+]
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=needs_gpu)])
+def work_on_card(request):
+    """Provides a GPU, and returns a function whose value grows whenever the GPU is used."""
+    if request.param == "real":
+        yield lambda: torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    else:
+        with simulated_cuda() as mode:
+            yield lambda: mode.n_operations_on_card
+
+
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
+@pytest.mark.parametrize(("n_images", "roomy"), [(120, False), (300, True)])
+def test_auto_runs_on_the_gpu_and_gives_the_cpu_model(
+    digits, work_on_card, monkeypatch, model, n_images, roomy
+):
+    monkeypatch.setattr(_storage, "fits_with_room", lambda n_bytes, device: roomy)
+    images, labels = digits[0][:n_images], digits[1][:n_images]
+    at_start = work_on_card()
+    expected = outputs(
+        clone(model).set_params(random_state=0, device="cpu").fit(images, labels), images
+    )
+    assert work_on_card() == at_start
+
+    model = clone(model).set_params(random_state=0).fit(images, labels)
+    assert relative_error(outputs(model, images), expected) < 1e-3
+    assert work_on_card() > at_start
+    on_laptop = pickle.loads(pickle.dumps(model)).set_params(device="cpu")
+    assert relative_error(outputs(on_laptop, images), expected) < 1e-3
+
+
+def test_a_precomputed_kernel_on_the_gpu_gives_numpy(digits, work_on_card):
+    gram = flat_products(digits[0], digits[0])
+    model = BoostedExpmKernelRegressor(kernel="precomputed", random_state=0, **BOOSTED)
+    expected = clone(model).set_params(device="cpu").fit(gram, digits[1]).predict(gram)
+    gram, targets = torch.tensor(gram).to("cuda"), torch.tensor(digits[1]).to("cuda")
+    assert relative_error(model.fit(gram, targets).predict(gram), expected) < 1e-8
+
+
+@needs_gpu
+def test_tf32_is_suspended_and_restored(digits, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+    single, double = (
+        small_features(architecture="myrtle10", precision=precision).fit_transform(digits[0])
+        for precision in ("float32", "float64")
+    )
+    assert relative_error(single, double) < 2e-5
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def test_the_simulation_catches_what_cuda_would():
+    with simulated_cuda():
+        on_card = torch.ones(3, device="cuda")[1:] * 2
+        with pytest.raises(RuntimeError, match="cuda and on cpu"):
+            on_card + torch.ones(2)
+        with pytest.raises(TypeError, match="numpy"):
+            on_card.numpy()
+        assert on_card.cpu().numpy().tolist() == [2, 2]
