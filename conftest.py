@@ -1,4 +1,5 @@
 import os
 
+os.environ["MPLBACKEND"] = "agg"
 # scikit-learn skips one of its checks unless this is set before SciPy is first imported.
 os.environ["SCIPY_ARRAY_API"] = "1"

@@ -4,6 +4,10 @@ The best of the grid is found on the test images, so it flatters the fixed setti
 to compare with, and nothing is chosen from it.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+
 import numpy as np
 from common import Data, cifar_parser, load_cifar, print_header, print_row
 from sklearn.pipeline import make_pipeline
@@ -22,12 +26,11 @@ def featurize(data: Data, regularization: float | str) -> Data:
     )
 
 
-def fixed_results(data: Data, regularization: float) -> list[tuple[float, float, float, int]]:
+def fixed_accuracies(data: Data, regularization: float) -> Iterator[tuple[tuple, float]]:
     train, _, test, _ = featurize(data, regularization)
     mean = train.mean(axis=0)
     train, test = train - mean, test - mean
     gram, cross = train @ train.T, test @ train.T
-    results = []
     for flow_time in FLOW_TIMES:
         model = BoostedExpmKernelClassifier(
             kernel="precomputed",
@@ -37,21 +40,35 @@ def fixed_results(data: Data, regularization: float) -> list[tuple[float, float,
             random_state=0,
         ).fit(gram, data.y_train)
         for rounds, labels in enumerate(model.staged_predict(cross), 1):
-            results.append((np.mean(labels == data.y_test), regularization, flow_time, rounds))
-    return results
+            yield (regularization, flow_time, rounds), np.mean(labels == data.y_test)
+
+
+def automatic_accuracy(data: Data) -> float:
+    features = featurize(data, "auto")
+    model = BoostedExpmKernelClassifier(random_state=0).fit(features.x_train, data.y_train)
+    return model.score(features.x_test, data.y_test)
+
+
+def compare(subsets: list[Data]) -> None:
+    """Print the mean accuracies over training sets of one size, which share the fixed settings."""
+    n_images = len(subsets[0].x_train)
+    fixed = defaultdict(float)
+    for data, regularization in product(subsets, REGULARIZATIONS[n_images]):
+        for settings, accuracy in fixed_accuracies(data, regularization):
+            fixed[settings] += accuracy / len(subsets)
+    best = max(fixed, key=fixed.__getitem__)
+    accuracies = np.mean([automatic_accuracy(data) for data in subsets]), fixed[best]
+    described = ", ".join(f"{setting:g}" for setting in best)
+    print_row(f"{n_images:,}", len(subsets), *(f"{100 * a:.2f}" for a in accuracies), described)
 
 
 def main() -> None:
     cifar = load_cifar(cifar_parser(__doc__).parse_args().data)
-    print_header("images", "automatic, %", "best fixed, %", "its regularization, time and rounds")
-    for n_images, regularizations in REGULARIZATIONS.items():
-        data = cifar.first(n_images)
-        features = featurize(data, "auto")
-        model = BoostedExpmKernelClassifier(random_state=0).fit(features.x_train, data.y_train)
-        automatic = model.score(features.x_test, data.y_test)
-        best, *settings = max(r for value in regularizations for r in fixed_results(data, value))
-        described = ", ".join(f"{setting:g}" for setting in settings)
-        print_row(f"{n_images:,}", f"{100 * automatic:.2f}", f"{100 * best:.2f}", described)
+    print_header("images", "sets", "automatic, %", "best fixed, %", "its ridge, time and rounds")
+    for n_images in REGULARIZATIONS:
+        compare([cifar.first(n_images)])
+    # One set of 200 images says little, so take the next five too.
+    compare([cifar.rows(slice(start, start + 200)) for start in range(200, 1200, 200)])
 
 
 if __name__ == "__main__":

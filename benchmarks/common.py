@@ -17,8 +17,11 @@ class Data(NamedTuple):
     x_test: np.ndarray
     y_test: np.ndarray
 
+    def rows(self, training: slice) -> "Data":
+        return self._replace(x_train=self.x_train[training], y_train=self.y_train[training])
+
     def first(self, n_train: int) -> "Data":
-        return self._replace(x_train=self.x_train[:n_train], y_train=self.y_train[:n_train])
+        return self.rows(slice(n_train))
 
 
 def cifar_parser(description: str | None) -> argparse.ArgumentParser:

@@ -1,13 +1,30 @@
-"""Convolutional kernel methods as scikit-learn estimators, on CPU and GPU."""
+"""Convolutional kernel methods and convolution spectra as scikit-learn estimators."""
 
 from .flow._classifier import BoostedExpmKernelClassifier
 from .flow._regressor import BoostedExpmKernelRegressor
 from .myrtle._features import MyrtleRandomFeatures
+from .spectrum._analyzer import ConvSpectrumAnalyzer
+from .spectrum._bidiagonal import bidiagonal_bounds, bidiagonal_singular_values
+from .spectrum._model_projection import CapHandle, cap_during_training, project_model
+from .spectrum._penalty import spectral_norm_bound
+from .spectrum._projector import SpectralNormProjector
+from .spectrum._report import LayerNorms, ModelReport, analyze_model
 from .whitening._transformer import ZCATransformer
 
 __all__ = [
     "BoostedExpmKernelClassifier",
     "BoostedExpmKernelRegressor",
+    "CapHandle",
+    "ConvSpectrumAnalyzer",
+    "LayerNorms",
+    "ModelReport",
     "MyrtleRandomFeatures",
+    "SpectralNormProjector",
     "ZCATransformer",
+    "analyze_model",
+    "bidiagonal_bounds",
+    "bidiagonal_singular_values",
+    "cap_during_training",
+    "project_model",
+    "spectral_norm_bound",
 ]

@@ -9,13 +9,19 @@ from sklearn.base import clone
 from sklearn_convkernel import (
     BoostedExpmKernelClassifier,
     BoostedExpmKernelRegressor,
+    ConvSpectrumAnalyzer,
     MyrtleRandomFeatures,
+    SpectralNormProjector,
     ZCATransformer,
+    analyze_model,
+    project_model,
+    spectral_norm_bound,
 )
 from sklearn_convkernel.flow import _storage
 from tests.models import outputs, small_features
 from tests.references import relative_error
 from tests.simulated_cuda import simulated_cuda
+from tests.spectrum.test_models import Network
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -99,3 +105,41 @@ def test_the_simulation_catches_what_cuda_would():
         with pytest.raises(TypeError, match="numpy"):
             on_card.numpy()
         assert on_card.cpu().numpy().tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("size", [4, 20])
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        ConvSpectrumAnalyzer(method="exact", n_values=2),
+        ConvSpectrumAnalyzer(method="optimal_circulant"),
+        SpectralNormProjector(method="alternating", max_iter=2),
+        SpectralNormProjector(method="nearest", max_iter=9),
+    ],
+    ids=repr,
+)
+def test_spectra_on_the_gpu_are_those_on_the_cpu(rng, work_on_card, model, mode, size):
+    bank = rng.standard_normal((3, 3, 3, 3))
+    model = clone(model).set_params(input_size=size, padding_mode=mode)
+    on_cpu = clone(model).set_params(device="cpu")
+    expected, at_start = on_cpu.fit_transform(bank), work_on_card()
+    assert relative_error(model.fit_transform(bank), expected) < 1e-5
+    assert work_on_card() > at_start
+    if isinstance(model, ConvSpectrumAnalyzer):
+        assert relative_error(model.spectral_norm_bounds_, on_cpu.spectral_norm_bounds_) < 1e-5
+
+
+def test_a_model_on_the_cpu_is_capped_on_the_gpu_and_stays_where_it_is(work_on_card):
+    model, example = Network(), torch.zeros(1, 2, 6, 6)
+    capped = project_model(model, example, fold_batchnorm=True)
+    assert work_on_card() > 0
+    assert capped.down.weight.device.type == "cpu"
+    assert 0.99 < max(row.upper for row in analyze_model(capped, example, fold_batchnorm=True)) <= 1
+
+
+def test_the_penalty_stays_on_the_gpu(rng, work_on_card):
+    weight = torch.tensor(rng.standard_normal((3, 3, 3, 3)))
+    bound = spectral_norm_bound(weight.to("cuda").requires_grad_())
+    assert bound.device.type == "cuda"
+    assert bound.item() == pytest.approx(spectral_norm_bound(weight).item())

@@ -2,8 +2,8 @@ import re
 import runpy
 from pathlib import Path
 
-import matplotlib
 import pytest
+from matplotlib import pyplot
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -15,8 +15,9 @@ def python_blocks(page):
 
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
-    matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
+    yield
+    pyplot.close("all")
 
 
 def test_quickstart_beats_the_svc_and_saves_its_figure():
@@ -28,3 +29,15 @@ def test_quickstart_beats_the_svc_and_saves_its_figure():
 @pytest.mark.parametrize("page", [p for p in PAGES if python_blocks(p)], ids=lambda p: p.name)
 def test_the_code_in_the_docs_runs(page):
     exec(compile("\n".join(python_blocks(page)), str(page), "exec"), {})
+
+
+def test_zeroing_the_last_value_makes_the_error_fall_as_one_over_n():
+    display = runpy.run_path(str(ROOT / "examples/spectra.py"))["errors"]
+    plain, zeroed = display.errors["circulant"], display.zeroed_errors
+    assert plain[-2] / plain[-1] == pytest.approx(2**0.5, rel=0.02)
+    assert zeroed[-2] / zeroed[-1] == pytest.approx(2, rel=0.02)
+
+
+def test_the_second_process_collapses_to_the_centre_tap():
+    shares = runpy.run_path(str(ROOT / "examples/capping.py"))["outer_shares"]
+    assert shares[-1] < 1e-3 < 0.8 < shares[0]

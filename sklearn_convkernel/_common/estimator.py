@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from sklearn import get_config
+
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
 
@@ -32,3 +34,13 @@ def all_or_nothing(fit: Fit) -> Fit:
             raise
 
     return cast(Fit, guarded)
+
+
+def refuse_data_frames(transformer: Any, result: str) -> None:
+    """Explain what would fail in `set_output`, when a result is not a table."""
+    container = getattr(transformer, "_sklearn_output_config", {}).get("transform")
+    if (container or get_config()["transform_output"]) != "default":
+        raise ValueError(
+            f"A data frame cannot hold {result}. Call set_output(transform='default') on the "
+            f"{type(transformer).__name__}, or pass flat rows."
+        )

@@ -41,6 +41,8 @@ def validate_samples(estimator: BaseEstimator, X: Any, *, reset: bool) -> np.nda
     X = from_containers(X)
     if isinstance(X, list | tuple) and np.ndim(X[:1]) > 2:
         X = np.asarray(X)
+    if not reset and getattr(X, "shape", None) == estimator.input_shape_ and X.ndim == 2:
+        raise _other_shape(estimator, X.shape[1:], estimator.input_shape_)
     if getattr(X, "ndim", 2) <= 2:
         return _validate_rows(estimator, X, reset)
     X = np.asarray(X)

@@ -22,7 +22,9 @@ def available_bytes(device: torch.device) -> int:
     available = psutil.virtual_memory().available
     # In a container, psutil reports the memory of the whole machine.
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return min(available, int(limit) - psutil.Process().memory_info().rss)
+        # The pages of memory-mapped files count as shared, and can be given back.
+        usage = psutil.Process().memory_info()
+        return max(0, min(available, int(limit) - usage.rss + usage.shared))
     return available
 
 

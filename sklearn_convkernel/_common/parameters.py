@@ -40,6 +40,11 @@ def check_verbose(verbose: Any) -> None:
         check_choice("verbose", verbose, ("auto", True, False))
 
 
+def check_transformer(name: str, value: Any) -> None:
+    if isinstance(value, type) or not hasattr(value, "transform"):
+        raise ValueError(f"{name} must be a transformer instance or None; got {value!r}.")
+
+
 def draw_seed(random_state: Any) -> int:
     """One integer from which everything random in a fit follows."""
     # Without a random_state, take fresh entropy and leave NumPy's global generator as it is.

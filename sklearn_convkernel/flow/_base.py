@@ -12,15 +12,22 @@ from sklearn.utils.validation import check_is_fitted
 from .._common.device import float_dtype, full_precision, resolve_device, to_numpy, to_tensor
 from .._common.inputs import check_same_shape, from_containers, validate_samples
 from .._common.memory import HOST, fits_with_room, require_memory
-from .._common.parameters import check_choice, check_integer, check_number, check_verbose, draw_seed
+from .._common.parameters import (
+    check_choice,
+    check_integer,
+    check_number,
+    check_transformer,
+    check_verbose,
+    draw_seed,
+)
 from .._common.progress import Verbose
+from .._common.steps import Step, checked_kernel
 from ._boosting import Booster, Solution, plan_batches
-from ._feature_matrix import FeatureMatrix
+from ._feature_matrix import Compute, FeatureMatrix
 from ._holdout import check_cv_parameter, holdout_splits
 from ._kernels import FunctionKernel, Kernel, NamedKernel, StoredKernel, multiply, scale_gamma
 from ._linear import dual_at_origin, primal_at_origin, primal_coefficients
 from ._problem import Problem
-from ._steps import Step, checked_kernel
 from ._storage import keep_features_if_worthwhile, named_kernel_space, user_kernel_space
 
 _KERNEL_NAMES = ("linear", "rbf", "laplacian", "poly", "precomputed")
@@ -125,8 +132,7 @@ class BaseBoostedExpm(BaseEstimator):
             step = getattr(self, name)
             if step is None:
                 continue
-            if isinstance(step, type) or not hasattr(step, "transform"):
-                raise ValueError(f"{name} must be a transformer instance or None; got {step!r}.")
+            check_transformer(name, step)
             if self._is_precomputed():
                 raise ValueError(f"With kernel='precomputed', X is the kernel: leave {name}=None.")
 
@@ -140,6 +146,7 @@ class BaseBoostedExpm(BaseEstimator):
         if self._is_precomputed() and samples.shape != (len(samples),) * 2:
             raise ValueError(f"A precomputed kernel must be square in fit; got {samples.shape}.")
         self.input_shape_ = samples.shape[1:]
+        self.kernel_, self.degree_, self.coef0_ = self.kernel, self.degree, self.coef0
         return samples
 
     def _fit(
@@ -261,15 +268,14 @@ class BaseBoostedExpm(BaseEstimator):
 
         rows, coefficients = np.arange(len(samples)), self.coef_path_[:, rounds]
         with full_precision(device):
-            if self.kernel == "linear" and self.solver_ == "dual":
+            if self.kernel_ == "linear" and self.solver_ == "dual":
                 training_features = self._training_features(self.X_fit_, device)
                 coefficients = primal_coefficients(training_features, coefficients)
             flat = to_tensor(
                 coefficients.reshape(len(coefficients), -1), device, coefficients.dtype
             )
-            if self.kernel == "linear":
-                compute = None if self.features_ is None else self._step(self.features_).blocks
-                features = FeatureMatrix(samples, compute, len(flat), device, self.verbose)
+            if self.kernel_ == "linear":
+                features = FeatureMatrix(samples, self._compute(), len(flat), device, self.verbose)
                 product = features.multiply(rows, flat)
             else:
                 kernel = self._kernel(samples, getattr(self, "X_fit_", samples), device)
@@ -283,23 +289,25 @@ class BaseBoostedExpm(BaseEstimator):
     def _step(self, transformer: Any) -> Step:
         return Step(transformer, {"device": self.device, "verbose": self.verbose})
 
+    def _compute(self) -> Compute | None:
+        return None if self.features_ is None else self._step(self.features_).blocks
+
     def _training_features(self, samples: np.ndarray, device: torch.device) -> FeatureMatrix:
-        compute = None if self.features_ is None else self._step(self.features_).blocks
-        streams = hasattr(self.features_, "iter_blocks")
+        compute, streams = self._compute(), hasattr(self.features_, "iter_blocks")
         # An intercept, or a kernel of distances, makes the model blind to a shift of the features.
-        centre = self.kernel in ("rbf", "laplacian") or (
-            self.kernel == "linear" and self.fit_intercept
+        centre = self.kernel_ in ("rbf", "laplacian") or (
+            self.kernel_ == "linear" and self.fit_intercept
         )
         return FeatureMatrix.for_training(samples, compute, streams, centre, device, self.verbose)
 
     def _named_kernel(self, features: FeatureMatrix, training: FeatureMatrix) -> NamedKernel:
-        return NamedKernel(self.kernel, features, training, self.gamma_, self.degree, self.coef0)
+        return NamedKernel(self.kernel_, features, training, self.gamma_, self.degree_, self.coef0_)
 
     def _kernel(self, samples: np.ndarray, training: np.ndarray, device: torch.device) -> Kernel:
         """The kernel between preprocessed samples and preprocessed training samples."""
-        if self._is_precomputed():
+        if self.kernel_ == "precomputed":
             return StoredKernel(samples, device)
-        if not callable(self.kernel):
+        if not callable(self.kernel_):
             training_features = self._training_features(training, device)
             return self._named_kernel(
                 replace(training_features, samples=samples), training_features
@@ -309,4 +317,4 @@ class BaseBoostedExpm(BaseEstimator):
             same = samples is training
             training = transform(training)
             samples = training if same else transform(samples)
-        return FunctionKernel(checked_kernel(self.kernel), samples, training, device)
+        return FunctionKernel(checked_kernel(self.kernel_), samples, training, device)

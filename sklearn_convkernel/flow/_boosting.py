@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .._common.device import to_numpy
+from .._common.memory import HOST, require_memory
 from .._common.progress import Verbose, progress
 from ._flow_time import score_flow_times
 from ._problem import Problem, Split
@@ -74,12 +75,15 @@ class Booster:
         if self.early_stopping and splits:
             scores = self._validate(splits, flow_time)
             n_rounds = self.problem.choose(scores) + 1
-        alphas, intercepts = [], []
+        shape = len(rows), n_rounds, self.problem.targets.shape[1]
+        require_memory(
+            8 * math.prod(shape), HOST, f"The models of {n_rounds:,} rounds", "Lower max_iter."
+        )
+        alphas, intercepts = np.empty(shape), np.empty(shape[1:])
         with progress(None, "Boosting", self.verbose, n_rounds * self.n_batches) as bar:
-            for model in islice(self._rounds(rows, flow_time, bar), n_rounds):
-                alphas.append(to_numpy(model.alpha))
-                intercepts.append(to_numpy(model.intercept))
-        return Solution(np.stack(alphas, axis=1), np.stack(intercepts), flow_time, scores)
+            for done, model in enumerate(islice(self._rounds(rows, flow_time, bar), n_rounds)):
+                alphas[:, done], intercepts[done] = to_numpy(model.alpha), to_numpy(model.intercept)
+        return Solution(alphas, intercepts, flow_time, scores)
 
     def _solve_once(
         self, rows: np.ndarray, flow_time: float | None, splits: Sequence[Split]
@@ -111,7 +115,8 @@ class Booster:
             [(used.searchsorted(train), used.searchsorted(held_out)) for train, held_out in pilots],
             self.verbose,
         )
-        n_rounds = min(self.max_iter, _PLANNED_ROUNDS) if self.early_stopping else self.max_iter
+        stops_early = self.early_stopping and splits
+        n_rounds = min(self.max_iter, _PLANNED_ROUNDS) if stops_early else self.max_iter
         # A round gives a row, on average, this share of one batch's flow.
         share = self.learning_rate * self.batch_size / len(rows)
         return times[np.argmax(scores) if scores else 0] / (share * n_rounds)
@@ -146,7 +151,7 @@ class Booster:
         model = _Round(
             torch.zeros_like(targets),
             targets.new_zeros(self.space.n_coefficients, targets.shape[1]),
-            targets.new_zeros(targets.shape[1]),
+            self.problem.baseline(rows),
         )
         while True:
             places = _least_visited(visits, n_batches * size, random)

@@ -23,7 +23,7 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
 
     Codes each class as a column of +1 and -1, learns the columns as `BoostedExpmKernelRegressor`
     does, and predicts the class with the largest output. It has that class's parameters and
-    attributes, and those below. Its random folds are stratified.
+    attributes, and those below. Without `groups`, its random folds are stratified.
 
     Parameters
     ----------
@@ -144,14 +144,20 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
         return self.classes_[(outputs[:, 0] > 0).astype(int) if binary else outputs.argmax(axis=1)]
 
     def _class_weights(self, y: np.ndarray) -> np.ndarray:
-        class_weight = self.class_weight
-        if isinstance(class_weight, Mapping):
-            class_weight = dict(class_weight)
-            for label, weight in class_weight.items():
+        given = self.class_weight
+        if isinstance(given, Mapping):
+            for label, weight in given.items():
                 check_number(f"class_weight[{label!r}]", weight, allow_zero=True)
+            # scikit-learn's lookup takes the label "1" for the number 1.
+            labels = self.classes_.tolist()
+            if set(given) - set(labels) and set(labels) - set(given):
+                raise ValueError(
+                    f"class_weight has keys {list(given)}, but y has classes {labels}."
+                )
+            weights = np.array([given.get(label, 1) for label in labels], float)
         else:
-            check_choice("class_weight, unless it is a dict,", class_weight, ("balanced", None))
-        weights = compute_class_weight(class_weight, classes=self.classes_, y=y)
+            check_choice("class_weight, unless it is a dict,", given, ("balanced", None))
+            weights = compute_class_weight(given, classes=self.classes_, y=y)
         if not weights.any():
             raise ValueError("class_weight is zero for every class. Give one a positive weight.")
         return weights

@@ -45,7 +45,10 @@ def holdout_splits(
     splits = [(rows[train], rows[held_out]) for train, held_out in splitter.split(X, y, groups)]
     if not splits or not all(len(part) for split in splits for part in split):
         raise ValueError(f"cv={cv!r} must give splits with both training and held-out samples.")
-    return splits
+    if stratify:
+        # A class that a split never trains on would make learning nothing look best.
+        splits = [(train, held_out[np.isin(y[held_out], y[train])]) for train, held_out in splits]
+    return [split for split in splits if len(split[1])]
 
 
 def _deal_rows(cv: Real, strata: np.ndarray, seed: int) -> list[Split]:

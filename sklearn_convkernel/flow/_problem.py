@@ -30,11 +30,15 @@ class Problem(NamedTuple):
     def flow(self, gram: torch.Tensor, rows: np.ndarray) -> BatchFlow:
         return BatchFlow(gram, self.weights[rows], self.fit_intercept)
 
+    def baseline(self, rows: np.ndarray) -> torch.Tensor:
+        """What a model of `rows` predicts before it has looked at any sample."""
+        mean = self.weights[rows] @ self.targets[rows] / self.weights[rows].sum()
+        return mean.nan_to_num() * self.fit_intercept
+
     def moments(self, predictions: torch.Tensor, split: Split) -> torch.Tensor:
         """Sums of shape (3, outputs) for `score`. Those of several splits can be added up."""
         train, held_out = split
-        baseline = self.weights[train] @ self.targets[train] / self.weights[train].sum()
-        baseline = baseline.nan_to_num() * self.fit_intercept
+        baseline = self.baseline(train)
         actual, predicted = self.targets[held_out] - baseline, predictions - baseline
         products = torch.stack([actual * actual, actual * predicted, predicted * predicted])
         return self.weights[held_out] @ products

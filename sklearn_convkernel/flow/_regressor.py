@@ -87,7 +87,7 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
     validation_scores_ : ndarray
         The held-out R^2 after each round that was tried; for a single solve, at the chosen time.
         Empty if nothing was held out for it.
-    flow_time_, solver_, gamma_
+    flow_time_, solver_, kernel_, gamma_, degree_, coef0_
         What the parameters of these names came to.
     preprocess_, features_ : transformer or None
         The fitted clones.

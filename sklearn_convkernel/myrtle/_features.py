@@ -15,8 +15,16 @@ from .._common.estimator import all_or_nothing, public
 from .._common.images import DATA_FORMATS, channels_first
 from .._common.inputs import check_same_shape, validate_samples
 from .._common.memory import HOST, TILE_VALUES, require_memory, spans
-from .._common.parameters import check_choice, check_integer, check_number, check_verbose, draw_seed
+from .._common.parameters import (
+    check_choice,
+    check_integer,
+    check_number,
+    check_transformer,
+    check_verbose,
+    draw_seed,
+)
 from .._common.progress import Verbose, progress
+from .._common.steps import Step
 from ._layout import Layer, resolve_layout, trace_layers
 from ._network_features import INVARIANCES, Backend, load_backend, network_features
 from ._weights import draw_filters
@@ -35,7 +43,7 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
 
     Each network is a chain of 3x3 convolutions, ReLUs and 2x2 average poolings that ends in a
     global average. Its output is scaled to unit length, and the outputs of all `l` networks are
-    joined and divided by `sqrt(l)`. No weights are stored: they are redrawn from the seed.
+    joined and divided by `sqrt(l)`. The weights are not stored, but redrawn from the seed.
 
     Images are `(n, h, w)`, `(n, h, w, c)` or `(n, c, h, w)`, as an array, a tensor or a list of
     arrays or PIL images.
@@ -54,6 +62,9 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     invariance : {None, "flip", "dihedral"}, default=None
         Sum each network's output over the image and its left-right mirror image, or over all
         eight rotations and reflections. Takes two or eight times as long.
+    filter_transformer : transformer, default=None
+        Changes the random filters, as `SpectralNormProjector` does. A clone is fitted on each
+        layer's stack `(n_networks, c_out, c_in, 3, 3)`, and the model keeps the results.
     image_shape : tuple of int, default=None
         For flat rows, the argument of `row.reshape`. Without it, a row of up to 32 values is
         one pixel with that many channels, and a wider row is refused.
@@ -81,6 +92,10 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         The value of the constant channel.
     seed_ : int
         The seed of the weights.
+    invariance_ : str or None
+        `invariance` as it was in `fit`.
+    filters_ : list of ndarray or None
+        With a `filter_transformer`, what it made of each layer.
     n_networks_ : int
         The number of networks. The last one's output is cut to meet `n_components`.
     n_features_out_ : int
@@ -115,6 +130,7 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         n_components: int = 16384,
         bias: float = 0.3,
         invariance: str | None = None,
+        filter_transformer: Any = None,
         image_shape: Sequence[int] | None = None,
         data_format: str = "auto",
         backend: str = "auto",
@@ -127,6 +143,7 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         self.n_components = n_components
         self.bias = bias
         self.invariance = invariance
+        self.filter_transformer = filter_transformer
         self.image_shape = image_shape
         self.data_format = data_format
         self.backend = backend
@@ -151,9 +168,11 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         self.image_shape_ = images.shape[1:]
         self.layout_ = resolve_layout(self.architecture, *images.shape[2:])
         self.bias_ = float(self.bias) * _root_mean_square(samples)
+        self.invariance_ = self.invariance
         self.seed_ = draw_seed(self.random_state)
         self.n_features_out_ = int(self.n_components)
         self.n_networks_ = math.ceil(self.n_features_out_ / self._layers()[-1].out_channels)
+        self.filters_ = None if self.filter_transformer is None else self._transform_filters()
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -178,7 +197,7 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         return self._generate_blocks(self._validate_images(X))
 
     def get_filters(self, layer: int) -> np.ndarray:
-        """Redraw the filters of one convolution, counted from 0, of all the networks.
+        """The filters of one convolution, counted from 0, of all the networks.
 
         The shape is (n_networks_, c_out, c_in, 3, 3). In layer 0, the last input channel is the
         constant one, unless `bias_` is 0.
@@ -192,7 +211,7 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
             f"Drawing layer {layer} of {self.n_networks_:,} networks",
             "Lower n_components: the first networks stay the same.",
         )
-        return draw_filters(self.seed_, layer, layers[layer], slice(0, self.n_networks_))
+        return self._filters(layer, slice(0, self.n_networks_))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -207,6 +226,32 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     def _layers(self) -> list[Layer]:
         channels, height, width = self.image_shape_
         return trace_layers(self.layout_, channels + bool(self.bias_), height, width)
+
+    def _filters(self, depth: int, networks: slice) -> np.ndarray:
+        if self.filters_ is not None:
+            return self.filters_[depth][networks].copy()
+        return draw_filters(self.seed_, depth, self._layers()[depth], networks)
+
+    def _transform_filters(self) -> list[np.ndarray]:
+        check_transformer("filter_transformer", self.filter_transformer)
+        layers = self._layers()
+        require_memory(
+            16 * self.n_networks_ * sum(layer.n_weights for layer in layers),
+            HOST,
+            f"Keeping the transformed filters of {self.n_networks_:,} networks",
+            "Lower n_components, or leave filter_transformer=None.",
+        )
+        step = Step(self.filter_transformer, {"device": self.device, "verbose": self.verbose})
+        stacks = []
+        for depth, layer in enumerate(layers):
+            drawn = draw_filters(self.seed_, depth, layer, slice(0, self.n_networks_))
+            stacks.append(step.fit_transform(drawn, self.seed_, filter_shape=drawn.shape[1:]))
+            if stacks[-1].shape != drawn.shape:
+                raise ValueError(
+                    f"filter_transformer must keep the shape {drawn.shape} of a stack of filters; "
+                    f"it returned {stacks[-1].shape}."
+                )
+        return [stack.astype(np.float32, copy=False) for stack in stacks]
 
     def _choose_backend(self) -> tuple[Backend, torch.device]:
         check_choice("backend", self.backend, ("auto", "torch", "fused"))
@@ -265,8 +310,8 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         width = layers[-1].out_channels
         networks = slice(columns.start // width, math.ceil(columns.stop / width))
         filters = [
-            to_tensor(draw_filters(self.seed_, depth, layer, networks), device, self.precision)
-            for depth, layer in enumerate(layers)
+            to_tensor(self._filters(depth, networks), device, self.precision)
+            for depth in range(len(layers))
         ]
         tile_rows = TILE_VALUES // max(self.n_features_in_, block.shape[1])
         if device.type == "cpu":
@@ -277,7 +322,7 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         for rows in spans(len(images), max(1, tile_rows // _IMAGES_PER_GROUP) * _IMAGES_PER_GROUP):
             tile = to_tensor(images[rows], device, np.promote_types(block.dtype, self.precision))
             outputs = network_features(
-                tile, filters, self.layout_, self.bias_, self.invariance, backend
+                tile, filters, self.layout_, self.bias_, self.invariance_, backend
             )
             block[rows] = to_numpy(outputs[:, : block.shape[1]].div_(math.sqrt(self.n_networks_)))
             bar.update(block[rows].size)

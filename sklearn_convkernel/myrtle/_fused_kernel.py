@@ -19,6 +19,8 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from .._common.compiled import entry_point
+
 
 def _vector_unit() -> tuple[int, int]:
     """Lanes per register, and registers to spend on sums, on the processor Numba compiles for."""
@@ -250,7 +252,7 @@ def _sum_planes(
             outputs[lane, network, channel] = total[lane]
 
 
-@numba.njit(nogil=True, cache=True)
+@entry_point
 def run_lanes(
     images: np.ndarray,
     weights: np.ndarray,

@@ -3,13 +3,12 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn import get_config
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from .._common.device import float_dtype, full_precision, resolve_device, to_numpy, to_tensor
-from .._common.estimator import all_or_nothing, public
+from .._common.estimator import all_or_nothing, public, refuse_data_frames
 from .._common.inputs import check_same_shape, from_containers, validate_samples
 from .._common.memory import HOST, TILE_VALUES, require_memory, spans
 from .._common.parameters import check_choice, check_integer, check_number, check_verbose, draw_seed
@@ -64,7 +63,7 @@ class ZCATransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         The variance along each axis, and the factor by which it is multiplied.
     complement_gain_ : float
         The factor for all other directions.
-    n_components_, regularization_, solver_
+    n_components_, regularization_, normalize_, solver_
         What the parameters of these names came to.
     input_shape_ : tuple of int
         The shape of a sample.
@@ -131,7 +130,7 @@ class ZCATransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         seed = draw_seed(self.random_state) if self.solver_ == "randomized" else None
         found = decompose(rows, rank, self.normalize, seed, dtype, device, self.verbose)
 
-        self.input_shape_ = samples.shape[1:]
+        self.input_shape_, self.normalize_ = samples.shape[1:], bool(self.normalize)
         self.mean_, self.components_, self.explained_variance_, total_variance = found
         self.n_components_ = len(self.components_)
         self.regularization_ = float(
@@ -146,12 +145,8 @@ class ZCATransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """Whiten `X`. The result has its shape."""
         check_is_fitted(self)
         samples = validate_samples(self, X, reset=False)
-        container = getattr(self, "_sklearn_output_config", {}).get("transform")
-        if samples.ndim > 2 and (container or get_config()["transform_output"]) != "default":
-            raise ValueError(
-                "A data frame cannot hold images. Call set_output(transform='default') on the "
-                "ZCATransformer, or pass flat rows."
-            )
+        if samples.ndim > 2:
+            refuse_data_frames(self, "images")
         return self._apply(samples, inverse=False)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
@@ -192,7 +187,7 @@ class ZCATransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             to_tensor(self.components_, device, dtype),
             to_tensor(self.gains_, device, dtype),
             self.complement_gain_,
-            self.normalize,
+            self.normalize_,
         )
         apply = whitening.undo if inverse else whitening.apply
         rows = samples.reshape(len(samples), -1)

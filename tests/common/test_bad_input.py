@@ -175,3 +175,10 @@ def test_work_too_large_for_the_free_memory_is_refused(free_memory, model, shape
     free_memory(10**7)
     with pytest.raises(MemoryError, match=message):
         model.fit_transform(np.ones(shape, np.uint8))
+
+
+@every_estimator()
+def test_one_grey_image_is_told_to_get_a_leading_axis(digits, make):
+    grey = digits[0][..., 0]
+    with pytest.raises(ValueError, match=r"image\[None\]"):
+        outputs(make().fit(grey, digits[1]), grey[0])

@@ -45,7 +45,7 @@ def test_rounds_are_the_thesis_algorithm(rng, monkeypatch, solver):
         solver=solver,
     ).fit(rows, targets)
 
-    gram, fitted = rows @ rows.T, np.zeros((50, 2))
+    gram, fitted = rows @ rows.T, targets.mean(axis=0)
     for staged, drawn in zip(
         model.staged_predict(rows), np.reshape(batches, (4, 3, 12)), strict=True
     ):
@@ -147,3 +147,24 @@ def test_balanced_class_weights_help_the_rare_class(batch_size):
         return balanced_accuracy_score(labels[500:], predicted)
 
     assert balanced_accuracy("balanced") > balanced_accuracy(None) + 0.1
+
+
+@pytest.mark.parametrize("learning_rate", [0.1, 1.4, 2])
+def test_an_offset_of_the_targets_only_shifts_the_predictions(noisy, learning_rate):
+    rows, targets, new, _ = noisy
+    model = BoostedExpmKernelRegressor(
+        learning_rate=learning_rate, batch_size=100, max_iter=5, random_state=0
+    )
+    expected = model.fit(rows, targets).predict(new) + 1e6
+    assert_allclose(model.fit(rows, targets + 1e6).predict(new), expected, atol=1e-4, rtol=0)
+
+
+def test_class_weight_finds_labels_that_look_like_numbers(digits):
+    images, labels = digits
+    by_number, by_name = (
+        BoostedExpmKernelClassifier(class_weight={key: 5}, random_state=0).fit(images, y)
+        for key, y in ((1, labels), ("1", labels.astype(str)))
+    )
+    assert_array_equal(by_number.coef_, by_name.coef_)
+    with pytest.raises(ValueError, match=r"has keys \['1'\]"):
+        by_name.fit(images, labels)

@@ -5,7 +5,11 @@ from sklearn import config_context
 from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneGroupOut, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 
-from sklearn_convkernel import BoostedExpmKernelRegressor, ZCATransformer
+from sklearn_convkernel import (
+    BoostedExpmKernelClassifier,
+    BoostedExpmKernelRegressor,
+    ZCATransformer,
+)
 from sklearn_convkernel.flow._holdout import holdout_splits
 
 
@@ -79,3 +83,11 @@ def test_a_splitter_that_is_no_partition_works(rng):
 def test_impossible_holdouts_are_refused(scenes, cv, groups, message):
     with pytest.raises(ValueError, match=message):
         BoostedExpmKernelRegressor(cv=cv).fit(*scenes[:2], groups=groups)
+
+
+@pytest.mark.parametrize("batch_size", [100, 2560])
+def test_a_group_per_class_does_not_stop_the_learning(digits, batch_size):
+    images, labels = digits
+    model = BoostedExpmKernelClassifier(batch_size=batch_size, max_iter=10, random_state=0)
+    assert model.fit(images, labels, groups=labels).score(images, labels) > 0.95
+    assert len(model.validation_scores_) == 0

@@ -1,0 +1,114 @@
+"""Running what the user nests in an estimator: transformers and kernel functions."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn import config_context
+from sklearn.base import clone
+from sklearn.utils import check_array
+
+from .device import float_dtype
+from .inputs import from_containers
+
+
+@dataclass(frozen=True)
+class Step:
+    """A transformer that follows its owner's `settings` wherever its own say "auto"."""
+
+    transformer: Any
+    settings: dict[str, Any]
+
+    def fit(self, X: np.ndarray, y: np.ndarray, seed: int) -> Any:
+        """A fitted clone, seeded by the owner unless it has a seed of its own."""
+        fitted = self._clone(seed, {})
+        fitted.fit(self._input(X), y)
+        fitted.set_params(**dict.fromkeys(self._inherited(), "auto"))
+        return fitted
+
+    def fit_transform(self, X: np.ndarray, seed: int, **fallbacks: Any) -> np.ndarray:
+        """What a clone makes of X. It gets those of `fallbacks` that it has, and leaves at None."""
+        with config_context(transform_output="default"):
+            return _dense(self._clone(seed, fallbacks).fit_transform(self._input(X)), self._name())
+
+    def transform(self, X: np.ndarray) -> np.ndarray:
+        with config_context(transform_output="default"):
+            return _dense(self._configured().transform(self._input(X)), self._name())
+
+    def blocks(self, X: np.ndarray) -> Iterator[np.ndarray]:
+        """Flat features in blocks of columns. A transformer that cannot stream gives one block."""
+        if hasattr(self.transformer, "iter_blocks"):
+            for block in self._configured().iter_blocks(self._input(X)):
+                yield _dense(block, self._name())
+        else:
+            yield self.transform(X).reshape(len(X), -1)
+
+    def _clone(self, seed: int, fallbacks: dict[str, Any]) -> Any:
+        fresh, values = clone(self.transformer), self._inherited()
+        unset = [name for name, value in fresh.get_params().items() if value is None]
+        for name in unset:
+            if (setting := name.rpartition("__")[2]) == "random_state":
+                # Two like parts of a union must not draw the same numbers.
+                values[name], seed = seed, (seed + 1) % 2**32
+            elif setting in fallbacks:
+                values[name] = fallbacks[setting]
+        fresh.set_params(**values)
+        return fresh
+
+    def _inherited(self) -> dict[str, Any]:
+        return {
+            name: self.settings[setting]
+            for name, value in self.transformer.get_params().items()
+            if (setting := name.rpartition("__")[2]) in self.settings and value == "auto"
+        }
+
+    def _configured(self) -> Any:
+        """A copy with the owner's settings, which shares the fitted state."""
+        if not (inherited := self._inherited()):
+            return self.transformer
+        parts = [self.transformer, *self.transformer.get_params().values()]
+        shared = {
+            id(value): value
+            for part in parts
+            for name, value in getattr(part, "__dict__", {}).items()
+            if name.endswith("_")
+        }
+        return copy.deepcopy(self.transformer, shared).set_params(**inherited)
+
+    def _input(self, X: np.ndarray) -> np.ndarray:
+        """Our own transformers convert integers a tile at a time, and so need no float copy."""
+        return X if type(self.transformer).__module__ == "sklearn_convkernel" else _as_floats(X)
+
+    def _name(self) -> str:
+        return f"returned by {type(self.transformer).__name__}"
+
+
+def checked_kernel(function: Callable[..., Any]) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    def call(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        values = from_containers(function(*_as_float_pair(left, right)))
+        if np.shape(values) != (len(left), len(right)):
+            raise ValueError(
+                "kernel(X, Y) must return a matrix of shape (len(X), len(Y)), here "
+                f"{(len(left), len(right))}; it returned shape {np.shape(values)}."
+            )
+        return _dense(values, "returned by the kernel")
+
+    return call
+
+
+def _as_floats(samples: np.ndarray) -> np.ndarray:
+    """Sums of integers wrap round, and those of booleans are booleans."""
+    return samples.astype(float_dtype(samples), copy=False)
+
+
+def _as_float_pair(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A kernel may save work when it gets one array twice."""
+    floats = _as_floats(left)
+    return floats, floats if right is left else _as_floats(right)
+
+
+def _dense(values: Any, name: str) -> np.ndarray:
+    values = values.toarray() if hasattr(values, "toarray") else from_containers(values)
+    return check_array(values, allow_nd=True, input_name=name)

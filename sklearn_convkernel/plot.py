@@ -1,0 +1,242 @@
+"""Figures of convolution spectra, in the style of scikit-learn's displays.
+
+Each is drawn by its `from_...` method. It keeps its data, its `ax_` and its `figure_`, and
+`plot(ax)` draws it again.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ._common.extras import import_extra
+from .spectrum._analyzer import ConvSpectrumAnalyzer
+from .spectrum._projector import SpectralNormProjector
+from .spectrum._report import ModelReport
+
+__all__ = ["ConvergenceDisplay", "ModelNormsDisplay", "SpectraDisplay", "SpectrumErrorDisplay"]
+
+# The label and the colour of each of the analyzer's methods.
+_METHODS = {
+    "exact": ("true operator", "black"),
+    "circulant": ("circulant", "C0"),
+    "optimal_circulant": ("optimal circulant", "C1"),
+}
+_MOST_MARKERS = 64
+
+
+class _Display:
+    def plot(self, ax: Any = None) -> Self:
+        """Draw on matplotlib axes, or on a new figure."""
+        if ax is None:
+            pyplot = import_extra("matplotlib.pyplot", "plot")
+            _, ax = pyplot.subplots(figsize=self._size(), layout="constrained")
+        self._draw(ax)
+        self.ax_, self.figure_ = ax, ax.figure
+        return self
+
+    def _size(self) -> tuple[float, float]:
+        return 6.4, 4.4
+
+    def _draw(self, ax: Any) -> None:
+        raise NotImplementedError
+
+
+@dataclass
+class SpectraDisplay(_Display):
+    """The true spectrum of a filter, under those of its two circulants.
+
+    Examples
+    --------
+    >>> from sklearn_convkernel.plot import SpectraDisplay
+    >>> list(SpectraDisplay.from_filter([[[1, 2, 3]]], input_size=(16,)).spectra)
+    ['exact', 'circulant', 'optimal_circulant']
+    """
+
+    spectra: dict[str, np.ndarray]
+
+    @classmethod
+    def from_filter(cls, layer: Any, input_size: Any, *, ax: Any = None, **settings: Any) -> Self:
+        """Draw one layer or filter bank. `settings` go to `ConvSpectrumAnalyzer`."""
+        analyzers = _analyze(layer, input_size, settings)
+        return cls({name: a.singular_values_[0] for name, a in analyzers.items()}).plot(ax)
+
+    def _draw(self, ax: Any) -> None:
+        for method, values in self.spectra.items():
+            label, colour = _METHODS[method]
+            marker = "." if len(values) <= _MOST_MARKERS else None
+            ax.plot(np.arange(len(values)) + 1, values, marker=marker, color=colour, label=label)
+        ax.set(xlabel="Rank", ylabel="Singular value", ylim=(0, None))
+        ax.locator_params(axis="x", integer=True)
+        ax.legend()
+
+
+@dataclass
+class SpectrumErrorDisplay(_Display):
+    """The relative error of the circulants' spectra, and its two bounds, against the input size.
+
+    `errors`, `bounds` and `filter_free_bounds` hold a value per size for each circulant.
+    `zeroed_errors` are those of the circulant once its values are set to zero wherever the true
+    one is nearer to zero than to it, at the end of the spectrum.
+
+    Examples
+    --------
+    >>> from sklearn_convkernel.plot import SpectrumErrorDisplay
+    >>> display = SpectrumErrorDisplay.from_filter([[[1, 2]]], [(8,), (16,), (32,)])
+    >>> display.bounds["circulant"].round(2)
+    array([0.33, 0.23, 0.16])
+    """
+
+    sides: np.ndarray
+    errors: dict[str, np.ndarray]
+    bounds: dict[str, np.ndarray]
+    filter_free_bounds: dict[str, np.ndarray]
+    zeroed_errors: np.ndarray
+
+    @classmethod
+    def from_filter(
+        cls, layer: Any, input_sizes: Iterable[Any], *, ax: Any = None, **settings: Any
+    ) -> Self:
+        """Draw one layer or filter bank. Each size takes a dense SVD, so keep them small."""
+        sizes = list(input_sizes)
+        runs = [_analyze(layer, size, settings) for size in sizes]
+
+        def per_size(measure: Any) -> dict[str, np.ndarray]:
+            circulants = [method for method in _METHODS if method != "exact"]
+            return {
+                m: np.array([measure(run[m], run["exact"]) for run in runs]) for m in circulants
+            }
+
+        return cls(
+            np.array([np.max(size) for size in sizes]),
+            per_size(lambda circulant, exact: _error(circulant, exact, zeroed=False)),
+            per_size(lambda circulant, exact: circulant.error_bound_[0]),
+            per_size(lambda circulant, exact: circulant.filter_free_error_bound_),
+            np.array([_error(run["circulant"], run["exact"], zeroed=True) for run in runs]),
+        ).plot(ax)
+
+    def _draw(self, ax: Any) -> None:
+        for method, errors in self.errors.items():
+            label, colour = _METHODS[method]
+            ax.plot(self.sides, errors, ".-", color=colour, label=label)
+            ax.plot(self.sides, self.bounds[method], "--", color=colour)
+            ax.plot(self.sides, self.filter_free_bounds[method], ":", color=colour)
+        ax.plot(self.sides, self.zeroed_errors, "x-", color="C3", label="circulant, tail set to 0")
+        ax.plot([], "--", color="grey", label="the filter's bound")
+        ax.plot([], ":", color="grey", label="filter-free bound")
+        ax.set(xlabel="Input side", ylabel="Relative error of the spectrum", xscale="log")
+        ax.set_yscale("log" if any(errors.any() for errors in self.errors.values()) else "linear")
+        ax.set_xticks(self.sides, labels=self.sides)
+        ax.set_xticks([], minor=True)
+        ax.legend(fontsize="small")
+
+
+@dataclass
+class ConvergenceDisplay(_Display):
+    """How fast each method of `SpectralNormProjector` brings a filter's norm down to the cap.
+
+    Examples
+    --------
+    >>> from sklearn_convkernel.plot import ConvergenceDisplay
+    >>> display = ConvergenceDisplay.from_filter([[[1, 2, 3]]], max_norm=3, input_size=(8,))
+    >>> len(display.histories["extrapolated"]) < len(display.histories["alternating"])
+    True
+    """
+
+    max_norm: float
+    histories: dict[str, np.ndarray]
+    relative_distances: dict[str, float]
+
+    @classmethod
+    def from_filter(
+        cls,
+        layer: Any,
+        max_norm: float,
+        *,
+        methods: Iterable[str] = ("alternating", "extrapolated"),
+        ax: Any = None,
+        **settings: Any,
+    ) -> Self:
+        """Draw one layer or filter bank. `settings` go to `SpectralNormProjector`."""
+        fits = {
+            m: SpectralNormProjector(max_norm, method=m, **settings).fit(layer) for m in methods
+        }
+        for fit in fits.values():
+            _require_one(fit.norm_history_)
+        return cls(
+            max_norm,
+            {method: fit.norm_history_[0] for method, fit in fits.items()},
+            {method: fit.relative_distance_[0] for method, fit in fits.items()},
+        ).plot(ax)
+
+    def _draw(self, ax: Any) -> None:
+        for method, history in self.histories.items():
+            label = f"{method}: weights moved {self.relative_distances[method]:.1%}"
+            # "nearest" begins as "extrapolated" does, and must not hide it.
+            on_top = 2 + 1 / len(history)
+            ax.plot(100 * (history / self.max_norm - 1), ".-", label=label, zorder=on_top)
+        ax.axhline(0, color="grey", linewidth=0.8)
+        ax.set_yscale("symlog", linthresh=0.1, linscale=0.4)
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.set(xlabel="Step", ylabel="Norm over the cap, %")
+        ax.locator_params(axis="x", integer=True)
+        ax.legend()
+
+
+@dataclass
+class ModelNormsDisplay(_Display):
+    """The norm of each layer of a model, with its certified interval.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sklearn_convkernel import analyze_model
+    >>> from sklearn_convkernel.plot import ModelNormsDisplay
+    >>> report = analyze_model(torch.nn.Conv2d(3, 8, 3), torch.zeros(1, 3, 8, 8))
+    >>> ModelNormsDisplay.from_report(report).ax_.get_xlabel()
+    'Spectral norm'
+    """
+
+    report: ModelReport
+
+    @classmethod
+    def from_report(cls, report: ModelReport, *, ax: Any = None) -> Self:
+        """Draw what `analyze_model` found."""
+        return cls(report).plot(ax)
+
+    def _size(self) -> tuple[float, float]:
+        return 7, 1.4 + 0.24 * len(self.report)
+
+    def _draw(self, ax: Any) -> None:
+        rows, places = self.report.rows, np.arange(len(self.report))
+        norms = np.array([row.spectral_norm for row in rows])
+        gaps = abs(np.array([[row.lower for row in rows], [row.upper for row in rows]]) - norms)
+        label = "true norm, with its certified interval"
+        ax.errorbar(norms, places, xerr=gaps, fmt="o", markersize=4, capsize=3, label=label)
+        reshaped = [row.reshaped_norm for row in rows]
+        ax.plot(reshaped, places, "x", color="C1", label="norm of the reshaped weight")
+        ax.set_yticks(places, [row.name or "(model)" for row in rows], parse_math=False)
+        ax.set(xlabel="Spectral norm", xlim=(0, None), ylim=(len(rows) - 0.4, -0.6))
+        ax.grid(alpha=0.3)
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize="small")
+
+
+def _analyze(layer: Any, size: Any, settings: dict[str, Any]) -> dict[str, ConvSpectrumAnalyzer]:
+    analyzers = {m: ConvSpectrumAnalyzer(size, method=m, **settings).fit(layer) for m in _METHODS}
+    _require_one(analyzers["exact"].singular_values_)
+    return analyzers
+
+
+def _require_one(per_filter: np.ndarray) -> None:
+    if len(per_filter) != 1:
+        raise ValueError(f"A figure shows one filter bank; got a stack of {len(per_filter)}.")
+
+
+def _error(circulant: ConvSpectrumAnalyzer, exact: ConvSpectrumAnalyzer, zeroed: bool) -> float:
+    spectra = circulant.singular_values_[0], exact.singular_values_[0]
+    length = max(map(len, spectra))
+    values, truth = (np.pad(spectrum, (0, length - len(spectrum))) for spectrum in spectra)
+    if zeroed:
+        values[np.logical_and.accumulate((truth < values / 2)[::-1])[::-1]] = 0
+    return float(np.linalg.norm(values - truth) / (np.linalg.norm(truth) or 1))

@@ -1,0 +1,1 @@
+"""Singular values of convolution layers, certificates of their norms, and capping them."""

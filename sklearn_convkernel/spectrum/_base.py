@@ -1,0 +1,73 @@
+"""What the analyzer and the projector share: reading filters, in `fit` and after it."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from .._common.device import resolve_device
+from .._common.parameters import check_verbose
+from ._filters import Filters, as_weights, holds_layers, read_layers, stack_weights
+from ._geometry import Geometry
+from ._settings import Settings
+
+
+class BaseFilterTransformer(TransformerMixin, BaseEstimator):
+    input_size: Any
+    filter_shape: Any
+    device: str
+    verbose: Any
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _read(self, X: Any, *, reset: bool) -> tuple[Filters, Geometry]:
+        """The filters on the device. Weights that come after `fit` get the geometry seen there."""
+        if not reset:
+            check_is_fitted(self)
+        check_verbose(self.verbose)
+        device = resolve_device(self.device)
+        with torch.no_grad():
+            filters = read_layers(X) if holds_layers(X) else self._read_weights(X, reset)
+        if not reset and filters.shape != self.filter_shape_:
+            raise ValueError(
+                f"X has filters of shape {filters.shape}, but {type(self).__name__} was fitted on "
+                f"filters of shape {self.filter_shape_}. Use fit_transform."
+            )
+        geometry = filters.settings.geometry(filters.shape, self.input_size)
+        if reset:
+            self.filter_shape_: tuple[int, ...] = filters.shape
+            self.geometry_ = asdict(filters.settings)
+            self.n_features_in_ = math.prod(filters.shape)
+        return replace(filters, stack=filters.stack.detach().to(device)), geometry
+
+    def _read_weights(self, X: Any, reset: bool) -> Filters:
+        from_torch = isinstance(X, torch.Tensor)
+        if not from_torch and _is_table(X):
+            X = validate_data(self, X, reset=reset, dtype=[np.float64, np.float32, np.float16])
+        weights = as_weights(X)
+        given_shape = tuple(weights.shape)
+        if reset:
+            names = set(Settings.__dataclass_fields__) & set(self.get_params())
+            settings = Settings(**{name: getattr(self, name) for name in names})
+            stack = stack_weights(weights, self.filter_shape, self.input_size, from_torch)
+        else:
+            settings = Settings(**self.geometry_)
+            weights = weights[..., None] if settings.is_linear else weights
+            stack = stack_weights(weights, self.filter_shape_, self.input_size, from_torch)
+        return Filters(stack, settings, given_shape=given_shape)
+
+
+def _is_table(X: Any) -> bool:
+    """Whether X has at most two axes, so that scikit-learn is the one to check it."""
+    if isinstance(X, list | tuple):
+        return not X or (not isinstance(X[0], torch.Tensor) and np.ndim(X[0]) < 2)
+    return getattr(X, "ndim", 2) <= 2

@@ -1,0 +1,224 @@
+"""Capping every layer of a model, once or during training."""
+
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._common.device import resolve_device
+from .._common.parameters import check_choice, check_integer, check_verbose
+from .._common.progress import Verbose, progress
+from ._layers import require_plain_weight
+from ._projection import Cap
+from ._trace import Use, trace
+
+
+def project_model(
+    model: nn.Module,
+    example: Any,
+    max_norm: float | Mapping[str, float] = 1.0,
+    *,
+    fold_batchnorm: bool = False,
+    method: str = "extrapolated",
+    inplace: bool = False,
+    device: str = "auto",
+    verbose: Verbose = "auto",
+) -> nn.Module:
+    """Cap the norm of each convolution and Linear layer of a model.
+
+    Each cap holds at the input sizes that `example` gives the layer, or at every size if the layer
+    did not run. No weight is written until all are capped. A parametrized weight is an error, and
+    a warning names any other module whose weight matrices are left as they are.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+    example : tensor, tuple or dict
+        The model's input, a tuple of its arguments, or a dict of its keyword arguments.
+    max_norm : float or dict, default=1.0
+        The cap of each layer, or caps by name for only those layers.
+    fold_batchnorm : bool, default=False
+        Where a layer's output goes straight into a batch norm, cap the two together, with the
+        running statistics. Only the layer's weight changes.
+    method : {"extrapolated", "alternating", "nearest"}, default="extrapolated"
+        As for `SpectralNormProjector`.
+    inplace : bool, default=False
+        Change `model` itself, not a copy.
+    device : str, default="auto"
+        Where the projections are computed. The model stays where it is.
+    verbose : bool or "auto", default="auto"
+        Show a progress bar. "auto" does so for long work in a terminal or a notebook.
+
+    Returns
+    -------
+    model : torch.nn.Module
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sklearn_convkernel import analyze_model, project_model
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 8, 3, stride=2))
+    >>> example = torch.zeros(1, 3, 16, 16)
+    >>> capped = project_model(model, example, max_norm=0.5)
+    >>> [row.upper <= 0.5 for row in analyze_model(capped, example)]
+    [True, True]
+    """
+    check_choice("fold_batchnorm", fold_batchnorm, (True, False))
+    check_choice("inplace", inplace, (True, False))
+    check_verbose(verbose)
+    where = resolve_device(device)
+    jobs = _plan(model, example, max_norm, method, fold_batchnorm)
+    if not inplace:
+        # Tensors that a module has computed and kept, such as pruned weights, refuse a deep copy.
+        kept = (value for module in model.modules() for value in vars(module).values())
+        computed = {id(t): t.detach() for t in kept if torch.is_tensor(t) and not t.is_leaf}
+        model, jobs = copy.deepcopy((model, jobs), computed)
+    _project(jobs, where, verbose)
+    return model
+
+
+def cap_during_training(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    example: Any,
+    max_norm: float | Mapping[str, float] = 1.0,
+    *,
+    every: int = 100,
+    device: str = "auto",
+) -> "CapHandle":
+    """Cap the layers of a model in place: now, and after each `every` steps of an optimizer.
+
+    The caps hold just after each projection, so call `project()` on the handle before you
+    evaluate or save the model. `model`, `example`, `max_norm` and `device` are as for
+    `project_model`.
+
+    Returns
+    -------
+    handle : CapHandle
+        `handle.project()` caps the layers at once, and `handle.remove()` ends the capping.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sklearn_convkernel import cap_during_training, spectral_norm_bound
+    >>> conv, images = torch.nn.Conv2d(3, 8, 3), torch.ones(4, 3, 16, 16)
+    >>> optimizer = torch.optim.SGD(conv.parameters(), lr=0.1)
+    >>> handle = cap_during_training(conv, optimizer, images, max_norm=2.0, every=5)
+    >>> for step in range(10):
+    ...     conv(images).mean().backward()
+    ...     optimizer.step()
+    >>> handle.remove()
+    >>> bool(spectral_norm_bound(conv, 16) <= 2)
+    True
+    """
+    check_integer("every", every, 1)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer; got {type(optimizer).__name__}.")
+    jobs = _plan(model, example, max_norm, "extrapolated", fold_batchnorm=False)
+    return CapHandle(jobs, optimizer, every, device)
+
+
+class CapHandle:
+    """The capping that `cap_during_training` has started."""
+
+    def __init__(
+        self, jobs: list["_Job"], optimizer: torch.optim.Optimizer, every: int, device: str
+    ) -> None:
+        self._jobs, self._every, self._device, self._n_steps = jobs, every, device, 0
+        self.project()
+        self._hook = optimizer.register_step_post_hook(self._after_step)
+
+    def project(self) -> None:
+        """Cap the layers now."""
+        _project(self._jobs, resolve_device(self._device), verbose=False)
+
+    def remove(self) -> None:
+        """Stop capping. The weights stay as they are."""
+        self._hook.remove()
+
+    def _after_step(self, *hook_arguments: Any) -> None:
+        self._n_steps += 1
+        if self._n_steps % self._every == 0:
+            self.project()
+
+
+@dataclass(frozen=True)
+class _Job:
+    use: Use
+    cap: Cap
+
+
+def _plan(
+    model: nn.Module, example: Any, max_norm: Any, method: str, fold_batchnorm: bool
+) -> list[_Job]:
+    by_name = isinstance(max_norm, Mapping)
+    caps = {
+        name: Cap(value, method)
+        for name, value in (max_norm if by_name else {"": max_norm}).items()
+    }
+    uses, names, unreadable = trace(model, example, fold_batchnorm)
+    if by_name:
+        modules = dict(model.named_modules(remove_duplicate=False))
+        if unknown := [n for n in caps if modules.get(n) not in {use.layer for use in uses}]:
+            raise ValueError(
+                f"max_norm names {unknown}, which are no layers that can be capped. "
+                "analyze_model lists the layers, and the reasons for skipping the others."
+            )
+        return [
+            _Job(use, cap) for n, cap in caps.items() for use in uses if use.layer is modules[n]
+        ]
+    left = [
+        f"{names[module]!r} ({reason})"
+        for module, reason in unreadable.items()
+        if _has_matrices(module)
+    ]
+    if not uses:
+        raise ValueError(f"The model has no layer that can be capped. {', '.join(left)}".strip())
+    if left:
+        warnings.warn(
+            f"These modules are not capped: {', '.join(left)}. To say that this is meant, give "
+            "max_norm as a dict of the layers to cap.",
+            stacklevel=3,
+        )
+    return [_Job(use, caps[""]) for use in uses]
+
+
+def _has_matrices(module: nn.Module) -> bool:
+    """Norm layers and activations hold only a value per channel."""
+    own = [p for name, p in module.named_parameters() if "." not in name or "original" in name]
+    return callable(getattr(module, "weight", None)) or any(p.squeeze().ndim > 1 for p in own)
+
+
+@torch.no_grad()
+def _project(jobs: list[_Job], device: torch.device, verbose: Verbose) -> None:
+    by_weight = defaultdict(list)
+    for job in jobs:
+        way_out = ", or leave the layer out by giving max_norm as a dict of the others"
+        require_plain_weight(job.use.layer, f"layer {job.use.name!r}", way_out)
+        job.use.checked_filter()
+        by_weight[job.use.layer.weight].append(job)
+    results = [
+        _meet_all(shared, device)
+        for shared in progress(by_weight.values(), "Capping layers", verbose)
+    ]
+    for weight, result in zip(by_weight, results, strict=True):
+        weight.copy_(result.view_as(weight))
+
+
+def _meet_all(jobs: list[_Job], device: torch.device) -> torch.Tensor:
+    """Cap one weight for all the layers and input sizes that it serves."""
+    weight = jobs[0].use.checked_filter()
+    stack, n_met, n_tried = weight.to(device)[None], 0, 0
+    while n_met < len(jobs):
+        job = jobs[n_tried % len(jobs)]
+        # Meeting one cap can break another. Rescaling, from the second pass on, must end that.
+        cap = job.cap if n_tried < len(jobs) else replace(job.cap, max_iter=0)
+        capped = cap.apply(stack, job.use.geometry(weight), job.use.gains(stack[0])).filters
+        n_met = n_met + 1 if torch.equal(capped, stack) else 1
+        stack, n_tried = capped, n_tried + 1
+    return stack[0].to(weight.device)

@@ -1,0 +1,69 @@
+"""The certificate as a differentiable function."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._common.device import full_precision
+from ._certificate import certify, choose_majorant
+from ._filters import Filters, as_weights, holds_layers, read_layers, stack_weights
+from ._settings import Settings
+
+
+def spectral_norm_bound(
+    layer: Any,
+    input_size: int | tuple[int, ...] | None = None,
+    *,
+    filter_shape: tuple[int, ...] | None = None,
+    **geometry: Any,
+) -> torch.Tensor:
+    """A certified upper bound on the norm of a layer, which gradients flow through.
+
+    Parameters
+    ----------
+    layer : torch layer or weights
+        As for `ConvSpectrumAnalyzer`. The work runs on the device of the weights.
+    input_size : int or tuple of int, default=None
+        The sides of the layer's input. None bounds the norm at every size.
+    filter_shape : tuple of int, default=None
+        For weights whose axes are ambiguous, the shape of one filter bank.
+    **geometry
+        For weights: `stride`, `padding`, `padding_mode`, `dilation`, `groups`, `transposed` and
+        `output_padding`, as for `ConvSpectrumAnalyzer`.
+
+    Returns
+    -------
+    bound : tensor of shape () or, for a stack, (n_filters,)
+        float64 for float64 weights, and otherwise float32, rounded up.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sklearn_convkernel import spectral_norm_bound
+    >>> conv = torch.nn.Conv2d(3, 8, 3, padding=1)
+    >>> penalty = torch.relu(spectral_norm_bound(conv, input_size=32) - 0.5)
+    >>> penalty.backward()
+    >>> conv.weight.grad.shape
+    torch.Size([8, 3, 3, 3])
+    """
+    if holds_layers(layer):
+        if geometry:
+            raise TypeError(f"A layer brings its own geometry: leave out {', '.join(geometry)}.")
+        filters, is_single = read_layers(layer), isinstance(layer, nn.Module)
+    else:
+        weights = as_weights(layer)
+        # No bare matrix is taken for rows of 1x1 filters here: it is far likelier a Linear weight.
+        stack = stack_weights(weights, filter_shape, input_size, from_torch=True)
+        filters, is_single = Filters(stack, Settings(**geometry)), weights.shape == stack.shape[1:]
+    resolved = filters.settings.geometry(filters.shape, input_size)
+    banks = resolved.split(filters.stack.double())
+    with full_precision(banks.device):
+        upper = certify(banks, resolved, choose_majorant(banks, resolved)).upper
+    upper = upper.view(len(filters.stack), -1).amax(dim=1)
+    if filters.stack.dtype != torch.float64:
+        rounded = upper.float()
+        upper = torch.where(
+            rounded < upper, rounded * (1 + torch.finfo(rounded.dtype).eps), rounded
+        )
+    return upper[0] if is_single else upper
