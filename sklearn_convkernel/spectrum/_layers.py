@@ -9,6 +9,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from ._settings import Settings
 
@@ -21,10 +24,13 @@ LAYER_TYPES = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
+_WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 
 
-def why_unreadable(layer: nn.Module) -> str | None:
+def why_unreadable(layer: Any) -> str | None:
     """Why the weight and the settings do not say what a module computes, if they do not."""
+    if isinstance(layer, torch.jit.ScriptModule):
+        return "it is TorchScript"
     base = next((kind for kind in LAYER_TYPES if isinstance(layer, kind)), None)
     if base is None:
         return "not a convolution or a Linear layer"
@@ -35,33 +41,66 @@ def why_unreadable(layer: nn.Module) -> str | None:
             return f"it replaces the {method} method of {base.__name__}"
     if any(map(is_lazy, layer.parameters())):
         return "it is lazy, and has not run yet"
+    is_known = has_plain_weight(layer) or has_computed_weight(layer)
+    if not is_known and (layer._forward_pre_hooks or getattr(layer, "weight", None) is None):
+        return "a hook or another module computes its weight"
+    if has_plain_weight(layer) and layer.weight.layout != torch.strided:
+        return "its weight is a sparse tensor"
     return None
 
 
 def settings_of(layer: Any) -> Settings:
     if isinstance(layer, nn.Linear):
         return Settings(is_linear=True)
+    n_axes = len(layer.kernel_size)
+
+    def per_axis(value: Any) -> tuple[Any, ...]:
+        """Settings that were assigned later may be numbers or lists, which torch broadcasts."""
+        values = tuple(value) if isinstance(value, tuple | list) else (value,)
+        return values * n_axes if len(values) == 1 else values
+
+    padding = layer.padding if isinstance(layer.padding, str) else per_axis(layer.padding)
+    if layer.padding_mode != "zeros" and not layer.transposed:
+        # These modes use the widths that the layer was built with, whatever `padding` says now.
+        widths = layer._reversed_padding_repeated_twice
+        before, after = tuple(widths[-2::-2]), tuple(widths[::-2])
+        padding = before if before == after else tuple(zip(before, after, strict=True))
     return Settings(
-        layer.stride,
-        layer.padding,
+        per_axis(layer.stride),
+        padding,
         layer.padding_mode,
-        layer.dilation,
+        per_axis(layer.dilation),
         layer.groups,
         layer.transposed,
-        layer.output_padding,
+        per_axis(layer.output_padding),
     )
 
 
 def filter_of(layer: Any) -> torch.Tensor:
     """The weight that the layer runs with. That of a Linear layer is a filter of one tap."""
     with evaluating(layer):
-        if not (has_plain_weight(layer) or is_parametrized(layer, "weight")):
-            # The older weight_norm, spectral_norm and pruning renew the weight in such a hook.
-            for hook in layer._forward_pre_hooks.values():
-                if type(hook).__module__.startswith("torch.nn.utils"):
-                    hook(layer, ())
+        for hook in _weight_hooks(layer):
+            hook(layer, ())
         weight = layer.weight
     return weight[..., None] if isinstance(layer, nn.Linear) else weight
+
+
+def has_computed_weight(layer: nn.Module) -> bool:
+    """Whether `filter_of` computes the weight afresh. A parametrization makes it a property."""
+    return isinstance(getattr(type(layer), "weight", None), property) or bool(_weight_hooks(layer))
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Such a module keeps its weights in packed form, and has a method that unpacks them."""
+    return any(callable(getattr(type(module), name, None)) for name in ("weight", "get_weight"))
+
+
+def _weight_hooks(layer: nn.Module) -> list[Any]:
+    """The hooks in which the older weight_norm, spectral_norm and pruning renew the weight."""
+    if has_plain_weight(layer) or is_parametrized(layer, "weight"):
+        return []
+    hooks = layer._forward_pre_hooks.values()
+    return [hook for hook in hooks if isinstance(hook, _WEIGHT_HOOKS)]
 
 
 def check_weights(weights: torch.Tensor, name: str) -> None:
@@ -75,7 +114,7 @@ def check_weights(weights: torch.Tensor, name: str) -> None:
 
 
 def has_plain_weight(layer: nn.Module) -> bool:
-    return "weight" in dict(layer.named_parameters(recurse=False))
+    return any(table.get("weight") is not None for table in (layer._parameters, layer._buffers))
 
 
 def require_plain_weight(layer: nn.Module, name: str, way_out: str = "") -> None:
@@ -97,12 +136,14 @@ def with_weight(layer: Any, weight: torch.Tensor) -> nn.Module:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Put a model in evaluation mode, and give each module its attributes back afterwards."""
-    attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
+    states = [(module, module.training, vars(module).copy()) for module in model.modules()]
     try:
         for module in model.modules():
             module.training = False
         yield
     finally:
-        for now, before in attributes:
-            now.clear()
-            now.update(before)
+        for module, training, attributes in states:
+            # A scripted module keeps its mode outside its attributes.
+            module.training = training
+            vars(module).clear()
+            vars(module).update(attributes)

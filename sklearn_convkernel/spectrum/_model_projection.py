@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from .._common.device import resolve_device
 from .._common.parameters import check_choice, check_integer, check_verbose
 from .._common.progress import Verbose, progress
-from ._layers import require_plain_weight
+from ._layers import LAYER_TYPES, has_plain_weight, is_quantized, require_plain_weight
 from ._projection import Cap
 from ._trace import Use, trace
 
@@ -33,18 +34,20 @@ def project_model(
 
     Each cap holds at the input sizes that `example` gives the layer, or at every size if the layer
     did not run. No weight is written until all are capped. A parametrized weight is an error, and
-    a warning names any other module whose weight matrices are left as they are.
+    a warning names any other module whose weight matrices are not capped.
 
     Parameters
     ----------
     model : torch.nn.Module
     example : tensor, tuple or dict
-        The model's input, a tuple of its arguments, or a dict of its keyword arguments.
+        The model's input, a tuple of its arguments, or a dict of its keyword arguments. An input
+        that is itself a tuple or a dict goes in a tuple of one.
     max_norm : float or dict, default=1.0
         The cap of each layer, or caps by name for only those layers.
     fold_batchnorm : bool, default=False
         Where a layer's output goes straight into a batch norm, cap the two together, with the
-        running statistics. Only the layer's weight changes.
+        running statistics. Only the layer's weight changes. If the output also goes elsewhere, the
+        layer alone meets the cap too.
     method : {"extrapolated", "alternating", "nearest"}, default="extrapolated"
         As for `SpectralNormProjector`.
     inplace : bool, default=False
@@ -75,7 +78,7 @@ def project_model(
     jobs = _plan(model, example, max_norm, method, fold_batchnorm)
     if not inplace:
         # Tensors that a module has computed and kept, such as pruned weights, refuse a deep copy.
-        kept = (value for module in model.modules() for value in vars(module).values())
+        kept = tree_leaves([vars(module) for module in model.modules()])
         computed = {id(t): t.detach() for t in kept if torch.is_tensor(t) and not t.is_leaf}
         model, jobs = copy.deepcopy((model, jobs), computed)
     _project(jobs, where, verbose)
@@ -172,11 +175,13 @@ def _plan(
         return [
             _Job(use, cap) for n, cap in caps.items() for use in uses if use.layer is modules[n]
         ]
-    left = [
-        f"{names[module]!r} ({reason})"
-        for module, reason in unreadable.items()
-        if _has_matrices(module)
-    ]
+    capped = {use.layer.weight: use.name for use in uses if has_plain_weight(use.layer)}
+    left = []
+    for module, reason in unreadable.items():
+        if _has_matrices(module):
+            tied = [capped[p] for p in module.parameters(recurse=False) if p in capped]
+            remark = f"; it is tied to {tied[0]!r}, and changes with it" if tied else ""
+            left.append(f"{names[module]!r} ({reason}{remark})")
     if not uses:
         raise ValueError(f"The model has no layer that can be capped. {', '.join(left)}".strip())
     if left:
@@ -190,35 +195,51 @@ def _plan(
 
 def _has_matrices(module: nn.Module) -> bool:
     """Norm layers and activations hold only a value per channel."""
-    own = [p for name, p in module.named_parameters() if "." not in name or "original" in name]
-    return callable(getattr(module, "weight", None)) or any(p.squeeze().ndim > 1 for p in own)
+    if isinstance(module, LAYER_TYPES) or is_quantized(module):
+        return True
+    return any(
+        p.squeeze().ndim > 1
+        for name, p in module.named_parameters()
+        if "." not in name or name.startswith("parametrizations.")
+    )
 
 
 @torch.no_grad()
 def _project(jobs: list[_Job], device: torch.device, verbose: Verbose) -> None:
-    by_weight = defaultdict(list)
+    # A tie may be two Parameters over the same memory, such as a weight and its transpose.
+    by_memory = defaultdict(list)
     for job in jobs:
         way_out = ", or leave the layer out by giving max_norm as a dict of the others"
         require_plain_weight(job.use.layer, f"layer {job.use.name!r}", way_out)
-        job.use.checked_filter()
-        by_weight[job.use.layer.weight].append(job)
+        weight = job.use.checked_filter()
+        by_memory[weight.device, weight.data_ptr()].append(job)
     results = [
-        _meet_all(shared, device)
-        for shared in progress(by_weight.values(), "Capping layers", verbose)
+        result
+        for shared in progress(by_memory.values(), "Capping layers", verbose)
+        for result in _meet_all(shared, device)
     ]
-    for weight, result in zip(by_weight, results, strict=True):
-        weight.copy_(result.view_as(weight))
+    for weight, result in results:
+        # A needless write would spoil a backward pass that is still to come.
+        if not torch.equal(weight, result):
+            weight.copy_(result)
 
 
-def _meet_all(jobs: list[_Job], device: torch.device) -> torch.Tensor:
-    """Cap one weight for all the layers and input sizes that it serves."""
-    weight = jobs[0].use.checked_filter()
-    stack, n_met, n_tried = weight.to(device)[None], 0, 0
+def _meet_all(jobs: list[_Job], device: torch.device) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Cap one weight for all its layers and input sizes: each view of it, with its new values."""
+    weights = [job.use.checked_filter() for job in jobs]
+    ends = [
+        sum((n - 1) * step for n, step in zip(w.shape, w.stride(), strict=True)) for w in weights
+    ]
+    memory = weights[0].new_empty(max(ends) + 1)
+    drafts = [memory.as_strided(w.shape, w.stride()).copy_(w) for w in weights]
+    n_met, n_tried = 0, 0
     while n_met < len(jobs):
-        job = jobs[n_tried % len(jobs)]
+        job, draft = jobs[n_tried % len(jobs)], drafts[n_tried % len(jobs)]
         # Meeting one cap can break another. Rescaling, from the second pass on, must end that.
         cap = job.cap if n_tried < len(jobs) else replace(job.cap, max_iter=0)
-        capped = cap.apply(stack, job.use.geometry(weight), job.use.gains(stack[0])).filters
-        n_met = n_met + 1 if torch.equal(capped, stack) else 1
-        stack, n_tried = capped, n_tried + 1
-    return stack[0].to(weight.device)
+        weight = draft.to(device)
+        [capped] = cap.apply(weight[None], job.use.geometry(weight), job.use.gains(weight)).filters
+        n_met = n_met + 1 if torch.equal(capped, weight) else 1
+        draft.copy_(capped)
+        n_tried += 1
+    return list(zip(weights, drafts, strict=True))

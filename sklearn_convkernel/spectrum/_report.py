@@ -113,10 +113,12 @@ def analyze_model(
     ----------
     model : torch.nn.Module
     example : tensor, tuple or dict
-        The model's input, a tuple of its arguments, or a dict of its keyword arguments.
+        The model's input, a tuple of its arguments, or a dict of its keyword arguments. An input
+        that is itself a tuple or a dict goes in a tuple of one.
     fold_batchnorm : bool, default=False
         Where a layer's output goes straight into a batch norm, give the norm of the two together,
-        with the running statistics.
+        with the running statistics. If the output also goes elsewhere, the layer alone has a row
+        too.
     device : str, default="auto"
         Where the norms are computed. The forward pass runs where the model is.
     verbose : bool or "auto", default="auto"
