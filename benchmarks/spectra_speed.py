@@ -1,4 +1,4 @@
-"""Spectra, certificates and norms of ResNet-18's convolutions at 224x224, beside NumPy and SciPy."""
+"""Spectra, bounds and norms of ResNet-18's convolutions at 224x224, beside NumPy and SciPy."""
 
 import numpy as np
 from common import print_header, print_row, timed
@@ -20,7 +20,8 @@ def measure(layer: Layer) -> tuple[list[float], list[float]]:
     by_svds, svds_seconds = timed(norm_by_svds, conv, side)
 
     [[lower, upper]] = analyzer.spectral_norm_bounds_
-    assert lower <= by_svds * (1 + 1e-6) and by_svds <= upper and lower <= norm <= upper
+    assert lower / (1 + 1e-6) <= by_svds <= upper
+    assert lower <= norm <= upper
     expected = -np.sort(-expected.ravel())
     expected = expected[expected > SMALLEST_COMPARED * expected[0]]
     value_error = abs(analyzer.singular_values_[0, : len(expected)] / expected - 1).max()

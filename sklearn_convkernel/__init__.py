@@ -1,5 +1,6 @@
 """Convolutional kernel methods and convolution spectra as scikit-learn estimators."""
 
+from .exact._kernel import MyrtleKernel
 from .flow._classifier import BoostedExpmKernelClassifier
 from .flow._regressor import BoostedExpmKernelRegressor
 from .myrtle._features import MyrtleRandomFeatures
@@ -18,6 +19,7 @@ __all__ = [
     "ConvSpectrumAnalyzer",
     "LayerNorms",
     "ModelReport",
+    "MyrtleKernel",
     "MyrtleRandomFeatures",
     "SpectralNormProjector",
     "ZCATransformer",

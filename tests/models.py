@@ -5,6 +5,7 @@ import pytest
 from sklearn_convkernel import (
     BoostedExpmKernelClassifier,
     BoostedExpmKernelRegressor,
+    MyrtleKernel,
     MyrtleRandomFeatures,
     ZCATransformer,
 )
@@ -19,6 +20,7 @@ def every_estimator():
     makers = {
         "zca": ZCATransformer,
         "features": small_features,
+        "kernel": lambda: MyrtleKernel((1, "pool", 1)),
         "regressor": lambda: BoostedExpmKernelRegressor(kernel="rbf", random_state=0),
         "classifier": lambda: BoostedExpmKernelClassifier(
             features=small_features(), batch_size=100, max_iter=3, random_state=0

@@ -10,6 +10,7 @@ from sklearn_convkernel import (
     BoostedExpmKernelClassifier,
     BoostedExpmKernelRegressor,
     ConvSpectrumAnalyzer,
+    MyrtleKernel,
     MyrtleRandomFeatures,
     SpectralNormProjector,
     ZCATransformer,
@@ -76,6 +77,19 @@ def test_auto_runs_on_the_gpu_and_gives_the_cpu_model(
     assert work_on_card() > at_start
     on_laptop = pickle.loads(pickle.dumps(model)).set_params(device="cpu")
     assert relative_error(outputs(on_laptop, images), expected) < 1e-3
+
+
+@pytest.mark.parametrize("activation", ["gaussian", "relu"])
+def test_the_exact_kernel_on_the_gpu_is_that_on_the_cpu(digits, work_on_card, activation):
+    images, labels = digits[0][:20, :7], digits[1][:20]
+    kernel = MyrtleKernel(activation=activation, final_activation=True, invariance="flip")
+    model = BoostedExpmKernelRegressor(kernel=kernel, flow_time=100, device="cpu")
+    at_start = work_on_card()
+    expected = model.fit(images, labels).predict(images[:5])
+    assert work_on_card() == at_start
+    model.set_params(device="auto")
+    assert relative_error(model.fit(images, labels).predict(images[:5]), expected) < 1e-3
+    assert work_on_card() > at_start
 
 
 def test_a_precomputed_kernel_on_the_gpu_gives_numpy(digits, work_on_card):

@@ -33,6 +33,11 @@ def fits_with_room(n_bytes: int, device: torch.device) -> bool:
     return n_bytes <= 0.6 * available_bytes(device)
 
 
+def threads_that_fit(bytes_per_thread: int) -> int:
+    # torch's count is OpenMP's, which is what joblib and threadpoolctl limit.
+    return max(1, min(torch.get_num_threads(), available_bytes(HOST) // (2 * bytes_per_thread)))
+
+
 def require_memory(n_bytes: int, device: torch.device, what: str, way_out: str) -> None:
     available = available_bytes(device)
     if n_bytes > available:

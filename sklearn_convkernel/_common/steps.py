@@ -37,6 +37,10 @@ class Step:
         with config_context(transform_output="default"):
             return _dense(self._configured().transform(self._input(X)), self._name())
 
+    def call(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """For a transformer that is also a kernel function."""
+        return self._configured()(self._input(left), self._input(right))
+
     def blocks(self, X: np.ndarray) -> Iterator[np.ndarray]:
         """Flat features in blocks of columns. A transformer that cannot stream gives one block."""
         if hasattr(self.transformer, "iter_blocks"):

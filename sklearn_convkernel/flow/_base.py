@@ -31,6 +31,7 @@ from ._problem import Problem
 from ._storage import keep_features_if_worthwhile, named_kernel_space, user_kernel_space
 
 _KERNEL_NAMES = ("linear", "rbf", "laplacian", "poly", "precomputed")
+_VALUES_PER_CALL = 2**26
 
 
 class BaseBoostedExpm(BaseEstimator):
@@ -109,7 +110,7 @@ class BaseBoostedExpm(BaseEstimator):
         return isinstance(self.kernel, str) and self.kernel == "precomputed"
 
     def _check_parameters(self) -> None:
-        if not callable(self.kernel):
+        if isinstance(self.kernel, type) or not callable(self.kernel):
             check_choice("kernel, unless it is a function,", self.kernel, _KERNEL_NAMES)
         check_number("gamma", self.gamma, or_else="scale")
         check_integer("degree", self.degree, 1)
@@ -182,7 +183,8 @@ class BaseBoostedExpm(BaseEstimator):
         with full_precision(device):
             features = None
             if callable(self.kernel) or self._is_precomputed():
-                space = user_kernel_space(self._kernel(samples, samples, device), n_rows, device)
+                kernel = self._kernel(samples, samples, device)
+                space = user_kernel_space(kernel, n_rows, device, _learns(self.kernel))
             else:
                 features = self._training_features(samples, device)
                 features = keep_features_if_worthwhile(features, batch_size)
@@ -216,7 +218,7 @@ class BaseBoostedExpm(BaseEstimator):
     def _fit_steps(
         self, samples: np.ndarray, y: np.ndarray, n_outputs: int, seed: int
     ) -> np.ndarray:
-        """Fit `preprocess` and `features`, and return the samples as they are between the two."""
+        """Fit the nested estimators, and return the samples as `preprocess` leaves them."""
         self.preprocess_ = self.features_ = None
         if self.preprocess is not None:
             self.preprocess_ = self._step(self.preprocess).fit(samples, y, seed)
@@ -230,6 +232,8 @@ class BaseBoostedExpm(BaseEstimator):
                 f"A model of {n_columns:,} features",
                 "Use fewer features.",
             )
+        if _learns(self.kernel):
+            self.kernel_ = self._step(self.kernel).fit(self._kernel_input(samples), y, seed)
         return samples
 
     def _store(
@@ -250,7 +254,9 @@ class BaseBoostedExpm(BaseEstimator):
                 self.intercept_path_ -= primal_at_origin(features, self.coef_path_)
             else:
                 self.intercept_path_ -= dual_at_origin(features, solution.alphas)
-        if self.solver_ == "dual" and not self._is_precomputed():
+        if self.features_ is None and hasattr(self.kernel_, "X_fit_"):
+            self.X_fit_ = self.kernel_.X_fit_
+        elif self.solver_ == "dual" and not self._is_precomputed():
             require_memory(
                 samples.nbytes, HOST, "The model's copy of the training samples", "Use fewer."
             )
@@ -312,9 +318,19 @@ class BaseBoostedExpm(BaseEstimator):
             return self._named_kernel(
                 replace(training_features, samples=samples), training_features
             )
-        if self.features_ is not None:
-            transform = self._step(self.features_).transform
-            same = samples is training
-            training = transform(training)
-            samples = training if same else transform(samples)
-        return FunctionKernel(checked_kernel(self.kernel_), samples, training, device)
+        right = self._kernel_input(training)
+        left = right if samples is training else self._kernel_input(samples)
+        if not _learns(self.kernel_):
+            return FunctionKernel(checked_kernel(self.kernel_), left, right, device)
+        # It tiles its own work, so large calls give it a true time estimate.
+        tile_shape = max(1, _VALUES_PER_CALL // len(right)), len(right)
+        function = checked_kernel(self._step(self.kernel_).call)
+        return FunctionKernel(function, left, right, device, tile_shape)
+
+    def _kernel_input(self, samples: np.ndarray) -> np.ndarray:
+        return samples if self.features_ is None else self._step(self.features_).transform(samples)
+
+
+def _learns(kernel: Any) -> bool:
+    """Whether a kernel function is an estimator too, as `MyrtleKernel` is."""
+    return hasattr(kernel, "fit")

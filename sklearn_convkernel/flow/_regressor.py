@@ -31,8 +31,8 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
         estimator's `random_state`, `device` and `verbose` unless they set their own.
     kernel : str or callable, default="linear"
         "linear", "rbf", "laplacian" or "poly", on the flattened output of the steps above;
-        a function `kernel(X, Y)` that returns a Gram matrix; or "precomputed". It may be singular,
-        but not indefinite.
+        a `MyrtleKernel`, of which a clone is fitted; a function `kernel(X, Y)` that returns a Gram
+        matrix; or "precomputed". It may be singular, but not indefinite.
     gamma : float or "scale", default="scale"
         For "rbf", "laplacian" and "poly", as in scikit-learn. "scale" is one over the number of
         features times their variance, or for "laplacian" their standard deviation.

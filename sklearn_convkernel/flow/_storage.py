@@ -5,7 +5,7 @@ import torch
 
 from .._common.memory import HOST, fits_with_room, require_memory
 from ._feature_matrix import FeatureMatrix
-from ._kernels import Kernel, NamedKernel, StoredKernel, check_gram
+from ._kernels import FunctionKernel, Kernel, NamedKernel, StoredKernel, check_gram
 from ._spaces import DualSpace, PrimalSpace, Space
 
 # Features are kept beside their Gram matrix only while they are small, or not much larger than it.
@@ -50,10 +50,16 @@ def named_kernel_space(kernel: NamedKernel, has_rounds: bool, prefer_primal: boo
     return DualSpace(kernel, len(features))
 
 
-def user_kernel_space(kernel: Kernel, n_rows: int, device: torch.device) -> Space:
-    """The space of a callable or precomputed kernel, which may be no kernel at all."""
-    if not isinstance(kernel, StoredKernel) and fits_with_room(8 * n_rows**2, device):
-        kernel = _stored(kernel, n_rows, device)
+def user_kernel_space(kernel: Kernel, n_rows: int, device: torch.device, costly: bool) -> Space:
+    """The space of a callable or precomputed kernel, which may be no kernel at all.
+
+    A `costly` function is never called twice for a value, and itself refuses what does not fit.
+    """
+    if isinstance(kernel, FunctionKernel):
+        if fits_with_room(8 * n_rows**2, device):
+            kernel = _stored(kernel, n_rows, device)
+        elif costly or fits_with_room(8 * n_rows**2, HOST):
+            kernel = StoredKernel(kernel.function(kernel.samples, kernel.samples), device)
     check_whole = n_rows <= _LARGEST_WHOLE_CHECK and fits_with_room(4 * 8 * n_rows**2, device)
     if check_whole:
         check_gram(kernel.gram(np.arange(n_rows)))

@@ -6,27 +6,22 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from .._common.device import float_dtype, resolve_device, to_numpy, to_tensor
+from .._common.device import float_dtype, to_numpy, to_tensor
 from .._common.estimator import all_or_nothing, public
-from .._common.images import DATA_FORMATS, channels_first
-from .._common.inputs import check_same_shape, validate_samples
 from .._common.memory import HOST, TILE_VALUES, require_memory, spans
 from .._common.parameters import (
     check_choice,
     check_integer,
-    check_number,
     check_transformer,
-    check_verbose,
     draw_seed,
 )
 from .._common.progress import Verbose, progress
 from .._common.steps import Step
-from ._layout import Layer, resolve_layout, trace_layers
-from ._network_features import INVARIANCES, Backend, load_backend, network_features
+from ._base import BaseMyrtle
+from ._layout import Layer, trace_layers
+from ._network_features import Backend, load_backend, network_features
 from ._weights import draw_filters
 
 # The same for any number of images, so that the blocks of two sets of images line up.
@@ -38,7 +33,7 @@ _IMAGES_PER_GROUP = 16
 
 
 @public
-class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class MyrtleRandomFeatures(BaseMyrtle):
     """Features of images from many narrow, random, untrained convolutional networks.
 
     Each network is a chain of 3x3 convolutions, ReLUs and 2x2 average poolings that ends in a
@@ -156,19 +151,7 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     def fit(self, X: Any, y: Any = None) -> Self:
         """Note the shape and the scale of the images `X`, and draw the seed. `y` is ignored."""
         check_integer("n_components", self.n_components, 1)
-        check_number("bias", self.bias, allow_zero=True)
-        check_choice("invariance", self.invariance, INVARIANCES)
-        check_choice("data_format", self.data_format, DATA_FORMATS)
-        check_verbose(self.verbose)
-        self._choose_backend()
-        samples = validate_samples(self, X, reset=True)
-        images = channels_first(samples, self.image_shape, self.data_format)
-
-        self.input_shape_ = samples.shape[1:]
-        self.image_shape_ = images.shape[1:]
-        self.layout_ = resolve_layout(self.architecture, *images.shape[2:])
-        self.bias_ = float(self.bias) * _root_mean_square(samples)
-        self.invariance_ = self.invariance
+        self._fit_images(X, for_small_images="myrtle5")
         self.seed_ = draw_seed(self.random_state)
         self.n_features_out_ = int(self.n_components)
         self.n_networks_ = math.ceil(self.n_features_out_ / self._layers()[-1].out_channels)
@@ -213,16 +196,6 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         )
         return self._filters(layer, slice(0, self.n_networks_))
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
-    @property
-    def _n_features_out(self) -> int:
-        return self.n_features_out_
-
     def _layers(self) -> list[Layer]:
         channels, height, width = self.image_shape_
         return trace_layers(self.layout_, channels + bool(self.bias_), height, width)
@@ -254,25 +227,11 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         return [stack.astype(np.float32, copy=False) for stack in stacks]
 
     def _choose_backend(self) -> tuple[Backend, torch.device]:
-        check_choice("backend", self.backend, ("auto", "torch", "fused"))
-        check_choice("precision", self.precision, ("float32", "float64"))
-        must_fuse = self.backend == "fused"
-        device = HOST if must_fuse and self.device == "auto" else resolve_device(self.device)
-        can_fuse = device.type == "cpu" and self.precision == "float32"
-        if must_fuse and not can_fuse:
-            raise ValueError(
-                f"backend='fused' runs in float32 on a CPU; got precision={self.precision!r} and "
-                f"device={self.device!r}. Use backend='auto'."
-            )
-        return load_backend(can_fuse and self.backend != "torch"), device
+        fused, device = self._choose_path()
+        return load_backend(fused), device
 
     def _validate_images(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        samples = validate_samples(self, X, reset=False)
-        images = channels_first(samples, self.image_shape, self.data_format)
-        if images.shape[1:] != self.image_shape_:
-            check_same_shape(self, samples.shape[1:], self.input_shape_)
-            check_same_shape(self, images.shape[1:], self.image_shape_)
+        images = self._read_images(X)
         backend, device = self._choose_backend()
         layers = self._layers()
         block_networks = min(self.n_networks_, self._networks_per_block())
@@ -326,14 +285,3 @@ class MyrtleRandomFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
             )
             block[rows] = to_numpy(outputs[:, : block.shape[1]].div_(math.sqrt(self.n_networks_)))
             bar.update(block[rows].size)
-
-
-def _root_mean_square(samples: np.ndarray) -> float:
-    peak = max(abs(float(samples.min())), abs(float(samples.max())))
-    if peak == 0:
-        return 0.0
-    squares = sum(
-        np.square(samples[rows].astype(np.float64) / peak).sum()
-        for rows in spans(len(samples), TILE_VALUES // samples[0].size)
-    )
-    return peak * math.sqrt(squares / samples.size)

@@ -1,5 +1,6 @@
 """The layers of a Myrtle network."""
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -36,13 +37,13 @@ class Layer(NamedTuple):
         return 2 * self.n_weights * self.height * self.width
 
 
-def resolve_layout(architecture: Any, height: int, width: int) -> Layout:
+def resolve_layout(architecture: Any, sides: Sequence[int], for_small_images: str) -> Layout:
     """Turn an estimator's `architecture` into a checked layout."""
     if isinstance(architecture, str):
         if architecture == "auto":
-            area = height * width
+            area = math.prod(sides)
             architecture = (
-                "myrtle5" if area < 48**2 else "myrtle11" if area < 128**2 else "myrtle15"
+                for_small_images if area < 48**2 else "myrtle11" if area < 128**2 else "myrtle15"
             )
         if architecture in LAYOUTS:
             return LAYOUTS[architecture]

@@ -7,6 +7,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn_convkernel import (
     BoostedExpmKernelClassifier,
     BoostedExpmKernelRegressor,
+    MyrtleKernel,
     MyrtleRandomFeatures,
     ZCATransformer,
 )
@@ -103,7 +104,10 @@ def test_an_interrupted_fit_leaves_the_model_as_it_was(digits):
         (MyrtleRandomFeatures, "invariance", ["rotate", True]),
         (MyrtleRandomFeatures, "backend", ["numba"]),
         (MyrtleRandomFeatures, "precision", ["float16"]),
-        (BoostedExpmKernelRegressor, "kernel", ["sigmoid", np.eye(2)]),
+        (MyrtleKernel, "activation", ["tanh", None]),
+        (MyrtleKernel, "final_activation", ["relu"]),
+        (MyrtleKernel, "checkpoint_dir", [True]),
+        (BoostedExpmKernelRegressor, "kernel", ["sigmoid", np.eye(2), MyrtleKernel]),
         (BoostedExpmKernelRegressor, "flow_time", [0, np.inf, None]),
         (BoostedExpmKernelRegressor, "learning_rate", [0, 3]),
         (BoostedExpmKernelRegressor, "coverage", [0, 1.5]),

@@ -59,7 +59,9 @@ def test_the_callers_torch_settings_have_no_effect_and_are_kept(digits, setting)
 @every_estimator()
 def test_an_unseeded_fit_leaves_the_global_generators_alone(digits, make):
     before = global_state()
-    outputs(make().set_params(random_state=None).fit(*digits), digits[0])
+    model = make()
+    model.set_params(**dict.fromkeys({"random_state"} & model.get_params().keys()))
+    outputs(model.fit(*digits), digits[0])
     assert global_state() == before
 
 

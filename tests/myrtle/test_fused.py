@@ -1,16 +1,11 @@
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
 from joblib import Parallel, delayed, parallel_config
-from llvmlite.binding import get_host_cpu_features
 from threadpoolctl import threadpool_limits
 
 from sklearn_convkernel import MyrtleRandomFeatures
-from sklearn_convkernel.myrtle import _fused_networks
+from sklearn_convkernel.myrtle import _cpu_networks
 from tests.references import relative_error
 
 
@@ -50,9 +45,9 @@ def test_fused_equals_torch_on_random_layouts(seed):
 
 def threads_used(**settings):
     """The sizes of the thread pools that a transform starts: none, unless it is fused."""
-    sizes, pool = set(), _fused_networks.ThreadPoolExecutor
+    sizes, pool = set(), _cpu_networks.ThreadPoolExecutor
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_fused_networks, "ThreadPoolExecutor", lambda n: sizes.add(n) or pool(n))
+        patch.setattr(_cpu_networks, "ThreadPoolExecutor", lambda n: sizes.add(n) or pool(n))
         MyrtleRandomFeatures(device="cpu", **settings).fit_transform(np.ones((2, 4, 4)))
     return sizes
 
@@ -70,24 +65,3 @@ def test_follows_threadpoolctl():
 def test_follows_joblib():
     with parallel_config("loky", inner_max_num_threads=1):
         assert Parallel(2)([delayed(threads_used)()]) == [{1}]
-
-
-@pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"], ids=["baseline", "avx2"])
-def test_narrower_vector_units_agree_and_are_cached(tmp_path, features):
-    if features and not get_host_cpu_features().get("avx2"):
-        pytest.skip("needs a processor with AVX2")
-    script = """
-import numpy as np
-from sklearn_convkernel.myrtle._fused_kernel import LANES, run_lanes
-from tests.myrtle.test_fused import assert_backends_agree
-images = np.random.default_rng(0).standard_normal((11, 3, 9, 7))
-assert_backends_agree(images, (1, 1, "pool", 3, 1, 4, "pool", 5), n_components=99)
-print(LANES, len(run_lanes.stats.cache_hits))
-"""
-    settings = {"CPU_NAME": "generic", "CPU_FEATURES": features, "CACHE_DIR": str(tmp_path)}
-    environment = os.environ | {f"NUMBA_{name}": value for name, value in settings.items()}
-    for n_hits in (0, 1):
-        printed = subprocess.check_output(
-            [sys.executable, "-c", script], env=environment, text=True
-        )
-        assert printed.split() == ["8" if features else "4", str(n_hits)]

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from .._common.device import to_numpy
-from .._common.memory import HOST, available_bytes, spans
-from ._fused_kernel import (
+from .._common.memory import spans, threads_that_fit
+from .._common.vectors import LANES, aligned_zeros, round_up
+from ._cpu_kernel import (
     FILTERS,
-    LANES,
     NETWORKS_PER_STEP,
     PLANES,
     TILE_COLUMNS,
@@ -42,7 +42,7 @@ def run_networks(
     def run(task: tuple[slice, slice]) -> None:
         rows, networks = task
         if not hasattr(thread, "arena"):
-            thread.arena = _aligned_zeros(n_vectors)
+            thread.arena = aligned_zeros(n_vectors * LANES)
         run_lanes(
             pixels[rows],
             weights,
@@ -54,12 +54,10 @@ def run_networks(
             networks.stop,
         )
 
-    # torch's count is OpenMP's, which is what joblib and threadpoolctl limit.
-    n_arenas = available_bytes(HOST) // (2 * workspace_bytes(layers))
-    n_threads = max(1, min(torch.get_num_threads(), n_arenas))
+    n_threads = threads_that_fit(workspace_bytes(layers))
     image_groups = spans(len(images), LANES)
     n_shares = math.ceil(_TASKS_PER_THREAD * n_threads / len(image_groups))
-    shares = spans(n_networks, _round_up(math.ceil(n_networks / n_shares), NETWORKS_PER_STEP))
+    shares = spans(n_networks, round_up(math.ceil(n_networks / n_shares), NETWORKS_PER_STEP))
     with ThreadPoolExecutor(n_threads) as pool:
         list(pool.map(run, product(image_groups, shares)))
     return torch.from_numpy(outputs)
@@ -88,18 +86,8 @@ def _plane_table(layers: Sequence[Layer]) -> tuple[np.ndarray, int]:
         shapes.append((channels, height, width))
     rows, start = [], 0
     for channels, height, width in shapes:
-        pitch = _round_up(width, TILE_COLUMNS) + 2
-        area = (_round_up(height, TILE_ROWS) + 2) * pitch
+        pitch = round_up(width, TILE_COLUMNS) + 2
+        area = (round_up(height, TILE_ROWS) + 2) * pitch
         rows.append((start, pitch, area, height, width))
         start += channels * area
     return np.array(rows, PLANES), start
-
-
-def _aligned_zeros(n_vectors: int) -> np.ndarray:
-    """A vector that straddles two cache lines takes twice as long to load."""
-    buffer = np.zeros((n_vectors + 1) * LANES, np.float32)
-    return buffer[-buffer.ctypes.data % _VECTOR_BYTES // 4 :]
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return math.ceil(count / multiple) * multiple

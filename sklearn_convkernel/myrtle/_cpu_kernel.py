@@ -5,8 +5,7 @@ with scalar weights. A few networks at a time go through all their layers while 
 stay in cache. These live in one flat arena, as planes of vectors with a border of zeros.
 
 Numba's vectoriser does not keep sums in registers across a loop, so the innermost tile is written
-as LLVM instructions. All compiled code is in this file, because Numba renews its cache on disk only
-when the file of the cached function changes.
+as LLVM instructions.
 """
 
 from collections.abc import Callable
@@ -15,24 +14,14 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from .._common.compiled import entry_point
+from .._common.vectors import LANES, LLVM_VECTOR, broadcast, everywhere, load, store
 
-
-def _vector_unit() -> tuple[int, int]:
-    """Lanes per register, and registers to spend on sums, on the processor Numba compiles for."""
-    features = numba.config.CPU_FEATURES
-    if features is None:
-        features = binding.get_host_cpu_features().flatten()
-    if "+avx512f" in features:
-        return 16, 16
-    return (8, 8) if "+avx" in features else (4, 8)
-
-
-LANES, _SUMS = _vector_unit()
+# The registers to spend on sums: half of those there are.
+_SUMS = 16 if LANES == 16 else 8
 
 # A tile is two rows high, so that it can be pooled in registers, and at most this wide.
 TILE_ROWS = 2
@@ -49,8 +38,6 @@ FILTERS = np.dtype([(name, np.intp) for name in ("start", "c_in", "c_out", "pool
 # Sums for pixels past the image's edge start at -inf, and the ReLU makes them the border's zeros.
 _FIRST_SUMS = np.repeat(np.array([0, -np.inf], np.float32), TILE_COLUMNS)
 
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
-
 
 class _Instructions:
     """Vector instructions, emitted into the function that Numba is building."""
@@ -63,7 +50,7 @@ class _Instructions:
         return self.builder.gep(pointer, [self.builder.mul(count, stride)], inbounds=True)
 
     def vectors(self, pointer: Any, start: Any) -> Any:
-        return self.offset(self.builder.bitcast(pointer, _VECTOR.as_pointer()), start)
+        return self.offset(self.builder.bitcast(pointer, LLVM_VECTOR.as_pointer()), start)
 
     def load(self, pointer: Any) -> Any:
         return self.builder.load(pointer, align=4)
@@ -72,16 +59,14 @@ class _Instructions:
         self.builder.store(value, pointer, align=4)
 
     def broadcast(self, pointer: Any) -> Any:
-        first = self.builder.insert_element(_VECTOR(None), self.load(pointer), cgutils.int32_t(0))
-        all_from_first = ir.VectorType(cgutils.int32_t, LANES)(None)
-        return self.builder.shuffle_vector(first, first, all_from_first)
+        return broadcast(self.builder, self.load(pointer))
 
     def multiply_add(self, a: Any, b: Any, total: Any) -> None:
         term = self.builder.fmul(a, b, flags=["contract"])
         self.store(self.builder.fadd(term, self.load(total), flags=["contract"]), total)
 
     def relu(self, value: Any) -> Any:
-        zeros = _VECTOR(None)
+        zeros = LLVM_VECTOR(None)
         return self.builder.select(self.builder.fcmp_ordered(">", value, zeros), value, zeros)
 
 
@@ -222,32 +207,18 @@ def _load_images(images: Any, arena: Any, planes: Any) -> None:
                     arena[(row + x) * LANES + lane] = images[lane, channel, y, x]
 
 
-@intrinsic
-def _add_vector(typing: Any, total: Any, arena: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        do = _Instructions(builder)
-        total, arena = (
-            context.make_array(kind)(context, builder, array).data
-            for kind, array in zip(signature.args[:2], arguments, strict=False)
-        )
-        total, term = do.vectors(total, 0), do.vectors(arena, arguments[2])
-        do.store(builder.fadd(do.load(total), do.load(term)), total)
-
-    return types.void(total, arena, types.intp), emit
-
-
 @numba.njit(no_cpython_wrapper=True)
 def _sum_planes(
     arena: Any, planes: Any, start: int, total: Any, outputs: Any, network: int
 ) -> None:
     count, _, channels = outputs.shape
     for channel in range(channels):
-        for lane in range(LANES):
-            total[lane] = 0
+        sums = everywhere(0)
         for y in range(planes.height):
             row = start + channel * planes.area + (y + 1) * planes.pitch + 1
             for x in range(planes.width):
-                _add_vector(total, arena, row + x)
+                sums = sums + load(arena, (row + x) * LANES)
+        store(total, 0, sums)
         for lane in range(count):
             outputs[lane, network, channel] = total[lane]
 

@@ -1,0 +1,1 @@
+"""The exact kernels of infinitely wide Myrtle networks."""

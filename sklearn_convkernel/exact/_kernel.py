@@ -1,0 +1,170 @@
+"""The MyrtleKernel estimator."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import clone
+
+from .._common.estimator import all_or_nothing, public
+from .._common.images import channels_first
+from .._common.memory import HOST, require_memory
+from .._common.parameters import check_choice
+from .._common.progress import Verbose
+from ..myrtle._base import BaseMyrtle
+from ._checkpoint import open_folder
+from ._gram import Gram
+from ._operands import ACTIVATIONS, stage_depths
+from ._pairs import Settings, load_backend
+
+
+@public
+class MyrtleKernel(BaseMyrtle):
+    """The exact kernel of an infinitely wide Myrtle network.
+
+    `kernel(X, Y)` is the Gram matrix of two sets of images, so an instance serves as the `kernel`
+    of the boosted estimators and of `sklearn.svm.SVC`. As a transformer, `fit(X).transform(Z)` is
+    `kernel(Z, X)`. The cost grows with the square of both the image count and the pixel count.
+
+    Images are `(n, h, w)`, `(n, h, w, c)` or `(n, c, h, w)`, as an array, a tensor or a list of
+    arrays or PIL images.
+
+    Parameters
+    ----------
+    architecture : str or tuple, default="auto"
+        As in `MyrtleRandomFeatures`; the channel counts of a layout have no effect. "auto" is
+        myrtle10 below 48x48 pixels, myrtle11 below 128x128 and myrtle15 from there on.
+    activation : {"gaussian", "relu"}, default="gaussian"
+        What a layer makes of the cosine `r` of two patches: `exp(r - 1)`, or the arc-cosine
+        function of the ReLU.
+    final_activation : bool, default=False
+        Apply the activation once more, to the finished kernel, as Shankar et al. do.
+    bias : float, default=0.3
+        The value of an added constant input channel, as a share of the root mean square of the
+        images of `fit` or, before a fit, of `Y`. Published results use 0.
+    invariance : {None, "flip", "dihedral"}, default=None
+        Sum the kernel over the images and their left-right mirror images, or over all eight
+        rotations and reflections. Takes two or eight times as long, or four or 32 times where a
+        pooling meets an odd side.
+    image_shape : tuple of int, default=None
+        For flat rows, the argument of `row.reshape`. Without it, a row of up to 32 values is
+        one pixel with that many channels, and a wider row is refused.
+    data_format : {"auto", "channels_first", "channels_last"}, default="auto"
+        "auto" takes as channels the one end axis of size 1, 3 or 4, or else the end axis beside
+        two equal sides, and otherwise raises.
+    checkpoint_dir : str or path, default=None
+        A folder in which finished tiles of every Gram matrix are kept. The same call then goes
+        on from where it was stopped.
+    backend : {"auto", "torch", "fused"}, default="auto"
+        "fused" is a compiled float32 kernel for CPUs, and "auto" takes it where it applies.
+        The backends agree to rounding.
+    precision : {"float32", "float64"}, default="float32"
+        The arithmetic of the layers. The result is float64 for float64 input and float32 for all
+        other input, whatever the precision.
+    device : str, default="auto"
+        "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
+    verbose : bool or "auto", default="auto"
+        Show a progress bar. "auto" does so for long work in a terminal or a notebook.
+
+    Attributes
+    ----------
+    X_fit_ : ndarray
+        The training images.
+    layout_ : tuple
+        The layout that `architecture` stands for.
+    bias_ : float
+        The value of the constant channel.
+    activation_, final_activation_, invariance_
+        These parameters as they were in `fit`.
+    n_features_out_ : int
+        The number of training images.
+    input_shape_ : tuple of int
+        The shape of a sample as it was given to `fit`.
+    image_shape_ : tuple of int
+        That sample's channels, height and width.
+    n_features_in_ : int
+        The number of values in a sample.
+
+    References
+    ----------
+    V. Shankar et al., "Neural Kernels Without Tangents", ICML 2020.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from sklearn_convkernel import MyrtleKernel
+    >>> images = load_digits().images[:10]
+    >>> MyrtleKernel()(images[:3]).diagonal()
+    array([1., 1., 1.])
+    >>> MyrtleKernel().fit(images).transform(images[:3]).shape
+    (3, 10)
+    """
+
+    def __init__(
+        self,
+        architecture: str | Sequence[int | str] = "auto",
+        *,
+        activation: str = "gaussian",
+        final_activation: bool = False,
+        bias: float = 0.3,
+        invariance: str | None = None,
+        image_shape: Sequence[int] | None = None,
+        data_format: str = "auto",
+        checkpoint_dir: str | os.PathLike | None = None,
+        backend: str = "auto",
+        precision: str = "float32",
+        device: str = "auto",
+        verbose: Verbose = "auto",
+    ) -> None:
+        self.architecture = architecture
+        self.activation = activation
+        self.final_activation = final_activation
+        self.bias = bias
+        self.invariance = invariance
+        self.image_shape = image_shape
+        self.data_format = data_format
+        self.checkpoint_dir = checkpoint_dir
+        self.backend = backend
+        self.precision = precision
+        self.device = device
+        self.verbose = verbose
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Keep the training images `X`, and note their scale. `y` is ignored."""
+        check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("final_activation", self.final_activation, (True, False))
+        samples = self._fit_images(X, for_small_images="myrtle10")
+        self.activation_, self.final_activation_ = self.activation, self.final_activation
+        self.n_features_out_ = len(samples)
+        self._gram().require_room(self.image_shape_)
+        require_memory(samples.nbytes, HOST, "A copy of the training images", "Use fewer.")
+        self.X_fit_ = samples.copy()
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The kernel between `X` and the training images, of shape (n_images, n_training)."""
+        images = self._read_images(X)
+        training = channels_first(self.X_fit_, self.image_shape, self.data_format)
+        return self._gram().compute(images, training)
+
+    def __call__(self, X: Any, Y: Any = None) -> np.ndarray:
+        """The kernel between `X` and `Y`, of shape (len(X), len(Y)). `Y` defaults to `X`."""
+        Y = X if Y is None else Y
+        fitted = self if hasattr(self, "X_fit_") else clone(self).fit(Y)
+        return fitted._gram().compute(fitted._read_images(X), fitted._read_images(Y))
+
+    def _gram(self) -> Gram:
+        # As plain values, whose repr names the tiles of a checkpoint.
+        settings = Settings(
+            stage_depths(self.layout_),
+            str(self.activation_),
+            bool(self.final_activation_),
+            self.bias_,
+            self.invariance_ and str(self.invariance_),
+            str(self.precision),
+        )
+        fused, device = self._choose_path()
+        folder = open_folder(self.checkpoint_dir)
+        return Gram(settings, load_backend(fused), device, folder, self.verbose)

@@ -1,0 +1,93 @@
+"""What the random features and the exact kernel share: reading images, and choosing a backend."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from .._common.device import resolve_device
+from .._common.images import DATA_FORMATS, channels_first
+from .._common.inputs import check_same_shape, validate_samples
+from .._common.memory import HOST, TILE_VALUES, spans
+from .._common.parameters import check_choice, check_number, check_verbose
+from .._common.progress import Verbose
+from ._layout import resolve_layout
+from ._views import INVARIANCES
+
+
+class BaseMyrtle(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    architecture: str | Sequence[int | str]
+    bias: float
+    invariance: str | None
+    image_shape: Sequence[int] | None
+    data_format: str
+    backend: str
+    precision: str
+    device: str
+    verbose: Verbose
+    n_features_out_: int
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_features_out_
+
+    def _fit_images(self, X: Any, for_small_images: str) -> np.ndarray:
+        """Note the shape and the scale of the images, and return them as they were given."""
+        check_number("bias", self.bias, allow_zero=True)
+        check_choice("invariance", self.invariance, INVARIANCES)
+        check_choice("data_format", self.data_format, DATA_FORMATS)
+        check_verbose(self.verbose)
+        self._choose_path()
+        samples = validate_samples(self, X, reset=True)
+        self.input_shape_ = samples.shape[1:]
+        self.image_shape_ = channels_first(samples, self.image_shape, self.data_format).shape[1:]
+        self.layout_ = resolve_layout(self.architecture, self.image_shape_[1:], for_small_images)
+        self.bias_ = float(self.bias) * _root_mean_square(samples)
+        self.invariance_ = self.invariance
+        return samples
+
+    def _read_images(self, X: Any) -> np.ndarray:
+        """Images like those of `fit`, as (n, channels, height, width)."""
+        check_is_fitted(self)
+        samples = validate_samples(self, X, reset=False)
+        images = channels_first(samples, self.image_shape, self.data_format)
+        if images.shape[1:] != self.image_shape_:
+            check_same_shape(self, samples.shape[1:], self.input_shape_)
+            check_same_shape(self, images.shape[1:], self.image_shape_)
+        return images
+
+    def _choose_path(self) -> tuple[bool, torch.device]:
+        """Whether to run a fused kernel, and where."""
+        check_choice("backend", self.backend, ("auto", "torch", "fused"))
+        check_choice("precision", self.precision, ("float32", "float64"))
+        must_fuse = self.backend == "fused"
+        device = HOST if must_fuse and self.device == "auto" else resolve_device(self.device)
+        can_fuse = device.type == "cpu" and self.precision == "float32"
+        if must_fuse and not can_fuse:
+            raise ValueError(
+                f"backend='fused' runs in float32 on a CPU; got precision={self.precision!r} and "
+                f"device={self.device!r}. Use backend='auto'."
+            )
+        return can_fuse and self.backend != "torch", device
+
+
+def _root_mean_square(samples: np.ndarray) -> float:
+    peak = max(abs(float(samples.min())), abs(float(samples.max())))
+    if peak == 0:
+        return 0.0
+    squares = sum(
+        np.square(samples[rows].astype(np.float64) / peak).sum()
+        for rows in spans(len(samples), TILE_VALUES // samples[0].size)
+    )
+    return peak * math.sqrt(squares / samples.size)
