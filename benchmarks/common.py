@@ -17,7 +17,7 @@ class Data(NamedTuple):
     x_test: np.ndarray
     y_test: np.ndarray
 
-    def rows(self, training: slice) -> "Data":
+    def rows(self, training: slice | np.ndarray) -> "Data":
         return self._replace(x_train=self.x_train[training], y_train=self.y_train[training])
 
     def first(self, n_train: int) -> "Data":
@@ -34,8 +34,8 @@ def cifar_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def load_cifar(path: Path) -> Data:
-    """All the training images and the first 2,000 test images, as uint8 (n, 32, 32, 3)."""
+def load_cifar(path: Path, n_test: int = N_TEST) -> Data:
+    """All the training images and the first test images, as uint8 (n, 32, 32, 3)."""
     if path.suffix == ".npz":
         with np.load(path) as arrays:
             data = Data(*(arrays[name] for name in Data._fields))
@@ -44,7 +44,7 @@ def load_cifar(path: Path) -> Data:
 
         train, test = (CIFAR10(path, train=is_train, download=True) for is_train in (True, False))
         data = Data(train.data, np.array(train.targets), test.data, np.array(test.targets))
-    return data._replace(x_test=data.x_test[:N_TEST], y_test=data.y_test[:N_TEST])
+    return data._replace(x_test=data.x_test[:n_test], y_test=data.y_test[:n_test])
 
 
 def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

@@ -28,16 +28,20 @@ class SimulatedCuda(TorchFunctionMode):
     """Marks the tensors that would be on the card, and raises where CUDA would."""
 
     n_operations_on_card = 0
+    n_values_to_host = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         name = function.__name__
+        if function is torch.device:
+            return function(*args, **kwargs)
         if function == torch.Tensor.device.__get__ and on_card(args[0]):
             return CARD
         if name in ("numpy", "__array__") and on_card(args[0]):
             raise TypeError("can't convert a cuda tensor to numpy")
 
-        inputs = tensors_in((args, kwargs))
+        # copy_ alone may cross between devices.
+        inputs = tensors_in(args[0] if name == "copy_" else (args, kwargs))
         if name in ("__getitem__", "__setitem__") and on_card(args[0]):
             # Indices may stay on the host.
             inputs = tensors_in((args[0], args[2:]))
@@ -51,12 +55,14 @@ class SimulatedCuda(TorchFunctionMode):
             to_card = bool(devices) and str(devices[0]).startswith("cuda")
             args = ["cpu" if is_device(value) else value for value in args]
             kwargs = {key: "cpu" if is_device(value) else value for key, value in kwargs.items()}
+        if moves and not to_card:
+            self.n_values_to_host += sum(tensor.numel() for tensor in inputs if on_card(tensor))
         result = function(*args, **kwargs)
         if moves and inputs and result is inputs[0] and on_card(result) != to_card:
             result = result.clone()
         for tensor in tensors_in(result):
             tensor.is_on_card = to_card
-        self.n_operations_on_card += to_card
+        self.n_operations_on_card += to_card and not moves and bool(tensors_in(result))
         return result
 
 

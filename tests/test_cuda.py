@@ -18,7 +18,8 @@ from sklearn_convkernel import (
     project_model,
     spectral_norm_bound,
 )
-from sklearn_convkernel.flow import _storage
+from sklearn_convkernel._common.device import resolve_device
+from sklearn_convkernel.flow import _boosting, _storage
 from tests.models import outputs, small_features
 from tests.references import relative_error
 from tests.simulated_cuda import simulated_cuda
@@ -111,9 +112,44 @@ def test_tf32_is_suspended_and_restored(digits, monkeypatch):
     assert torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
+@pytest.mark.parametrize("n_components", [2048, 200_000], ids=["kept", "streamed"])
+def test_features_never_leave_the_gpu(digits, n_components):
+    features = MyrtleRandomFeatures((64,), n_components=n_components)
+    model = BoostedExpmKernelRegressor(features=features, batch_size=40, max_iter=2)
+    images = digits[0][:100, 4, 4]
+    with simulated_cuda() as mode:
+        model.fit(images, digits[1][:100]).predict(images)
+    # Only the coefficients are copied, and 16 rows for the features' mean.
+    assert 16 * n_components < mode.n_values_to_host < 20 * n_components
+
+
+def test_a_rounds_batches_are_solved_together(digits, work_on_card, monkeypatch):
+    counts, solve = [], _boosting.solve_together
+    monkeypatch.setattr(
+        _boosting, "solve_together", lambda *a: counts.append(len(a[0])) or solve(*a)
+    )
+    BoostedExpmKernelRegressor(batch_size=60, max_iter=2, early_stopping=False).fit(*digits)
+    assert counts == [4, 4]
+
+
+def test_auto_does_not_pick_the_triton_kernels(work_on_card):
+    pytest.importorskip("triton")
+    assert MyrtleKernel()._choose_path() == (False, torch.device("cuda"))
+    assert MyrtleKernel(backend="fused")._choose_path() == (True, torch.device("cuda"))
+
+
+@needs_gpu
+def test_a_fit_gives_its_memory_back(digits):
+    model = BoostedExpmKernelClassifier(features=MyrtleRandomFeatures())
+    model.fit(*digits)  # The libraries keep workspaces from their first use.
+    before = torch.cuda.memory_reserved()
+    model.set_params(features__n_components=10**5).fit(*digits)
+    assert torch.cuda.memory_reserved() <= before
+
+
 def test_the_simulation_catches_what_cuda_would():
     with simulated_cuda():
-        on_card = torch.ones(3, device="cuda")[1:] * 2
+        on_card = torch.ones(3, device=resolve_device("auto"))[1:] * 2
         with pytest.raises(RuntimeError, match="cuda and on cpu"):
             on_card + torch.ones(2)
         with pytest.raises(TypeError, match="numpy"):

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
+# Data on its way through a fit stays a tensor where it is already on a GPU.
+Values = np.ndarray | torch.Tensor
+
 
 def resolve_device(device: str | torch.device) -> torch.device:
     """Turn an estimator's `device` into a device that this machine has."""
@@ -31,8 +34,14 @@ def float_dtype(array: np.ndarray) -> np.dtype:
     return np.dtype(np.float64 if is_double else np.float32)
 
 
-def to_tensor(array: np.ndarray, device: torch.device, dtype: DTypeLike) -> torch.Tensor:
+def torch_dtype(dtype: DTypeLike) -> torch.dtype:
+    return getattr(torch, np.dtype(dtype).name)
+
+
+def to_tensor(array: Values, device: torch.device, dtype: DTypeLike) -> torch.Tensor:
     """Put `array` on `device`. The result may share its memory, so never write to it."""
+    if isinstance(array, torch.Tensor):
+        return array.to(device, torch_dtype(dtype))
     # torch takes neither read-only memory nor a negative stride, even on an axis of length 1.
     shareable = array.flags.writeable and all(
         stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
@@ -42,6 +51,12 @@ def to_tensor(array: np.ndarray, device: torch.device, dtype: DTypeLike) -> torc
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
+
+
+def give_back_gpu_memory(device: str | torch.device) -> None:
+    """torch keeps what it has freed, where other processes cannot use it."""
+    if str(device) != "cpu" and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 
 from sklearn import get_config
 
+from .device import give_back_gpu_memory
+
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
 
@@ -17,7 +19,10 @@ def public(cls: Class) -> Class:
 
 
 def all_or_nothing(fit: Fit) -> Fit:
-    """Make `fit` replace the whole fitted state or, if it fails or is interrupted, none of it."""
+    """Make `fit` replace the whole fitted state or, if it fails or is interrupted, none of it.
+
+    Either way, the GPU memory that it used is given back.
+    """
 
     @functools.wraps(fit)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,6 +37,8 @@ def all_or_nothing(fit: Fit) -> Fit:
             state.clear()
             state.update(before)
             raise
+        finally:
+            give_back_gpu_memory(self.device)
 
     return cast(Fit, guarded)
 

@@ -12,6 +12,7 @@ TILE_VALUES = 2**22
 # Values in a piece that is converted and used at once, and should stay in cache between the two.
 CACHE_VALUES = 2**19
 
+_MOST_GPU_TILE_BYTES = 2**32
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -31,6 +32,16 @@ def available_bytes(device: torch.device) -> int:
 def fits_with_room(n_bytes: int, device: torch.device) -> bool:
     """Whether something that only saves time can be kept, with room left to work in."""
     return n_bytes <= 0.6 * available_bytes(device)
+
+
+def gpu_tile_bytes(device: torch.device) -> int:
+    """Working memory for a piece of work: enough to keep a GPU busy, and a part of what is free."""
+    return min(_MOST_GPU_TILE_BYTES, available_bytes(device) // 4)
+
+
+def band_values(device: torch.device) -> int:
+    """Values in a piece that is converted and used at once. On a GPU each piece costs a launch."""
+    return CACHE_VALUES if device.type == "cpu" else 4 * TILE_VALUES
 
 
 def threads_that_fit(bytes_per_thread: int) -> int:

@@ -10,7 +10,7 @@ from sklearn import config_context
 from sklearn.base import clone
 from sklearn.utils import check_array
 
-from .device import float_dtype
+from .device import Values, float_dtype, resolve_device
 from .inputs import from_containers
 
 
@@ -41,9 +41,12 @@ class Step:
         """For a transformer that is also a kernel function."""
         return self._configured()(self._input(left), self._input(right))
 
-    def blocks(self, X: np.ndarray) -> Iterator[np.ndarray]:
+    def blocks(self, X: np.ndarray) -> Iterator[Values]:
         """Flat features in blocks of columns. A transformer that cannot stream gives one block."""
-        if hasattr(self.transformer, "iter_blocks"):
+        device = resolve_device(self.settings["device"])
+        if device.type == "cuda" and self._is_ours() and hasattr(self.transformer, "iter_blocks"):
+            yield from self._configured()._iter_tensors(X, device)
+        elif hasattr(self.transformer, "iter_blocks"):
             for block in self._configured().iter_blocks(self._input(X)):
                 yield _dense(block, self._name())
         else:
@@ -83,7 +86,10 @@ class Step:
 
     def _input(self, X: np.ndarray) -> np.ndarray:
         """Our own transformers convert integers a tile at a time, and so need no float copy."""
-        return X if type(self.transformer).__module__ == "sklearn_convkernel" else _as_floats(X)
+        return X if self._is_ours() else _as_floats(X)
+
+    def _is_ours(self) -> bool:
+        return type(self.transformer).__module__ == "sklearn_convkernel"
 
     def _name(self) -> str:
         return f"returned by {type(self.transformer).__name__}"

@@ -1,20 +1,14 @@
 """The compiled core of the exact kernel on a CPU.
 
-For a row i of the left image and a row k of the right one, a *plane* holds K for all their columns
-(j, l). A convolution adds neighbours along the diagonal within a plane, and then the planes
-(i - 1, k - 1), (i, k) and (i + 1, k + 1). So a stage walks along the diagonals of (i, k), each
-layer one plane behind the one before, and its few planes stay in the first-level cache.
-
+It follows the walk that `_walk` describes, and its few planes stay in the first-level cache.
 Vectors run along l. Narrow images would not fill them, so `group` right images are interleaved,
 pixel by pixel. Offsets count floats.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
 
 from .._common.compiled import entry_point
 from .._common.vectors import (
@@ -27,10 +21,10 @@ from .._common.vectors import (
     over_root,
     store,
 )
+from ._polynomials import FIRST_GAUSSIAN, LATER_GAUSSIAN, RELU_BEND, Coefficients
+from ._walk import GAP
 
 CHANNELS_PER_STEP = 4
-# In a walk, the row that stands between two diagonals. Its plane is the convolutions' zero padding.
-GAP = -1
 
 # Where a stage finds its data.
 STAGES = np.dtype(
@@ -50,21 +44,6 @@ STAGES = np.dtype(
 _helper = numba.njit(no_cpython_wrapper=True, forceinline=True)
 
 
-def _horner(function: Callable[..., Any], degree: int, end: float) -> tuple[np.float32, ...]:
-    """A polynomial near to `function` on [0, end], from the highest power down."""
-    series = Chebyshev.interpolate(function, degree, domain=(0, end))
-    return tuple(series.convert(kind=Polynomial).coef[::-1].astype(np.float32))
-
-
-def _gaussian_slope(distance: Any) -> Any:
-    return np.expm1(-distance) / distance
-
-
-def _relu_bend(distance: Any) -> Any:
-    angle = np.arccos(1 - distance)
-    return (np.sin(angle) - angle * np.cos(angle)) / (np.pi * distance**1.5)
-
-
 @_helper
 def _evaluate(coefficients: Any, point: Any) -> Any:
     total = everywhere(coefficients[0])
@@ -73,10 +52,7 @@ def _evaluate(coefficients: Any, point: Any) -> Any:
     return total
 
 
-def _make_gaussian(degree: int, lowest_cosine: float) -> Any:
-    """exp(r - 1) as 1 + (1 - r) P(1 - r), which is exact at r = 1, as the tables assume."""
-    coefficients = (*_horner(_gaussian_slope, degree - 1, 1 - lowest_cosine), np.float32(1))
-
+def _make_gaussian(coefficients: Coefficients) -> Any:
     @_helper
     def gaussian(sums: Any, inverse: Any) -> Any:
         return _evaluate(coefficients, everywhere(1) - sums * inverse)
@@ -84,15 +60,11 @@ def _make_gaussian(degree: int, lowest_cosine: float) -> Any:
     return gaussian
 
 
-_RELU_COEFFICIENTS = _horner(_relu_bend, 5, 1)
-
-
 @_helper
 def _relu(sums: Any, inverse: Any) -> Any:
-    """The ReLU's f(r) is max(r, 0) + d^1.5 P(d), with d = 1 - |r| and a smooth P."""
     zero, cosine = everywhere(0), sums * inverse
     distance = maximum(everywhere(1) - maximum(cosine, zero - cosine), everywhere(1e-10))
-    bend = over_root(distance * distance, distance) * _evaluate(_RELU_COEFFICIENTS, distance)
+    bend = over_root(distance * distance, distance) * _evaluate(RELU_BEND, distance)
     return bend + maximum(cosine, zero)
 
 
@@ -118,9 +90,8 @@ def _make_layer(activation: Any) -> Any:
     return layer
 
 
-# After the first activation no cosine is negative, and a shorter polynomial does as well.
-_first_gaussian_layer = _make_layer(_make_gaussian(7, lowest_cosine=-1))
-_gaussian_layer = _make_layer(_make_gaussian(5, lowest_cosine=0))
+_first_gaussian_layer = _make_layer(_make_gaussian(FIRST_GAUSSIAN))
+_gaussian_layer = _make_layer(_make_gaussian(LATER_GAUSSIAN))
 _relu_layer = _make_layer(_relu)
 
 

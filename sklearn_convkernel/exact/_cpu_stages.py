@@ -12,8 +12,9 @@ from .._common.device import to_numpy
 from .._common.memory import spans, threads_that_fit
 from .._common.vectors import LANES, aligned_zeros, round_up
 from ..myrtle._layout import halve
-from ._cpu_kernel import CHANNELS_PER_STEP, GAP, STAGES, run_jobs
+from ._cpu_kernel import CHANNELS_PER_STEP, STAGES, run_jobs
 from ._operands import Operand
+from ._walk import walk
 
 # The planes of a stage then fit the first-level cache.
 _PLANE_VALUES = 1024
@@ -112,7 +113,7 @@ def _plan(
         length, pooled_length = (
             round_up(n * group, LANES) for n in (right_width, halve(right_width))
         )
-        walk = _walk(left_height, right_height, depth)
+        steps = walk(left_height, right_height, depth)
         history = end + (2 * width + 3) * (length + LANES) + 2 * LANES
         pooled = history + 2 * depth * width * length
         fields = {
@@ -123,7 +124,7 @@ def _plan(
             "length": length,
             "pooled_length": pooled_length,
             "walk": sum(map(len, walks)) + depth,
-            "n_steps": len(walk) - depth,
+            "n_steps": len(steps) - depth,
             "left": left_starts[index],
             "right": right_starts[index],
             "planes": end,
@@ -132,16 +133,6 @@ def _plan(
             "n_pooled": halve(left_height) * halve(right_height) * halve(width) * pooled_length,
         }
         records.append(tuple(fields[name] for name in STAGES.names or ()))
-        walks.append(walk)
+        walks.append(steps)
         end = pooled + fields["n_pooled"]
     return np.array(records, STAGES), np.concatenate(walks), end
-
-
-def _walk(left_height: int, right_height: int, depth: int) -> np.ndarray:
-    """All the rows (i, k), diagonal by diagonal, with gaps at the ends for `depth` layers."""
-    gap = (GAP, GAP)
-    steps = [gap] * depth
-    for shift in range(1 - left_height, right_height):
-        rows = range(max(0, -shift), min(left_height, right_height - shift))
-        steps += [gap, *((i, i + shift) for i in rows)]
-    return np.array(steps + [gap] * depth, np.intp)

@@ -57,8 +57,8 @@ class MyrtleKernel(BaseMyrtle):
         A folder in which finished tiles of every Gram matrix are kept. The same call then goes
         on from where it was stopped.
     backend : {"auto", "torch", "fused"}, default="auto"
-        "fused" is a compiled float32 kernel for CPUs, and "auto" takes it where it applies.
-        The backends agree to rounding.
+        "fused" is a compiled float32 kernel, which "auto" takes on a CPU. On CUDA it is written in
+        Triton, and must be asked for. The backends agree to rounding.
     precision : {"float32", "float64"}, default="float32"
         The arithmetic of the layers. The result is float64 for float64 input and float32 for all
         other input, whatever the precision.
@@ -167,4 +167,4 @@ class MyrtleKernel(BaseMyrtle):
         )
         fused, device = self._choose_path()
         folder = open_folder(self.checkpoint_dir)
-        return Gram(settings, load_backend(fused), device, folder, self.verbose)
+        return Gram(settings, load_backend(fused, device), device, folder, self.verbose)

@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .._common.device import float_dtype, to_tensor
+from .._common.device import float_dtype, to_tensor, torch_dtype
 from ..myrtle._views import count_views, network_inputs, nonzero
 from . import _torch_stages
 from ._operands import ACTIVATIONS, Backend, Operand, norm_table, stage_sides
@@ -27,12 +28,11 @@ class Settings(NamedTuple):
     precision: str
 
 
-def load_backend(fused: bool) -> Backend:
+def load_backend(fused: bool, device: torch.device) -> Backend:
     if not fused:
         return _torch_stages
-    from . import _cpu_stages
-
-    return _cpu_stages
+    # Numba and Triton are slow to import, so only the one that is needed is.
+    return import_module(f"._{device.type}_stages", __package__)
 
 
 def count_right_views(settings: Settings, height: int, width: int) -> int:
@@ -109,7 +109,7 @@ class Block:
         dtype = np.promote_types(float_dtype(self.images), settings.precision)
         images = to_tensor(self.images, self.device, dtype)
         return network_inputs(
-            images, settings.bias, settings.invariance, getattr(torch, settings.precision)
+            images, settings.bias, settings.invariance, torch_dtype(settings.precision)
         )
 
     def _operands(self, n_views: int) -> list[Operand]:

@@ -1,6 +1,7 @@
 """Gradient flow on one batch of rows: alpha = phi(K) Y, with phi(K) = K^-1 (I - exp(-t K))."""
 
 import math
+from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -44,14 +45,7 @@ class BatchFlow:
 
     def solve(self, targets: torch.Tensor, time: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Dual coefficients (rows, outputs) and intercepts, by one Cholesky factorisation."""
-        start = self._centre(targets)
-        flowed = _flow_by_series(self.matrix, start, time)
-        # Along a null vector of K the flow grows as t. That adds nothing to any prediction, except
-        # through rounding; where it would show, take the way that can leave such directions out.
-        tolerance = self.precision ** (1 / 3) * float(start.norm())
-        if flowed is None or self.noise * float(flowed.norm()) > tolerance:
-            return self.solve_by_spectrum(targets, time)
-        return self._finish(flowed, targets)
+        return solve_together([self], [targets], time)[0]
 
     def solve_by_spectrum(
         self, targets: torch.Tensor, time: float
@@ -81,13 +75,35 @@ class BatchFlow:
         return alpha, self.shares @ targets - self.column_means @ alpha
 
 
-def _flow_by_series(matrix: torch.Tensor, start: torch.Tensor, time: float) -> torch.Tensor | None:
-    """phi(K) @ start as a series in S = (I + _SHIFT t K)^-1, or None where that is not safe."""
-    shifted = matrix * (_SHIFT * time)
-    shifted.diagonal().add_(1)
-    factor, failed = torch.linalg.cholesky_ex(shifted)
-    if failed:
-        return None
+def solve_together(
+    flows: Sequence[BatchFlow], targets: Sequence[torch.Tensor], time: float
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """`BatchFlow.solve` for batches of one size. One alone would leave most of a GPU idle."""
+    starts = torch.stack([flow._centre(own) for flow, own in zip(flows, targets, strict=True)])
+    series = _flow_by_series(torch.stack([flow.matrix for flow in flows]), starts, time)
+    solutions = []
+    for flow, own, start, flowed in zip(flows, targets, starts, series, strict=True):
+        # Along a null vector of K the flow grows as t. That adds nothing to any prediction, except
+        # through rounding; where it would show, take the way that can leave such directions out.
+        tolerance = flow.precision ** (1 / 3) * float(start.norm())
+        if flowed is None or flow.noise * float(flowed.norm()) > tolerance:
+            solutions.append(flow.solve_by_spectrum(own, time))
+        else:
+            solutions.append(flow._finish(flowed, own))
+    return solutions
+
+
+def _flow_by_series(
+    matrices: torch.Tensor, start: torch.Tensor, time: float
+) -> list[torch.Tensor | None]:
+    """Each phi(K) @ start as a series in (I + _SHIFT t K)^-1, or None where that is not safe.
+
+    Overwrites `matrices`.
+    """
+    matrices.mul_(_SHIFT * time).diagonal(dim1=1, dim2=2).add_(1)
+    factor, failed = torch.linalg.cholesky_ex(matrices)
+    if failed.all():
+        return [None] * len(matrices)
 
     def apply_inverse(vectors: torch.Tensor) -> torch.Tensor:
         # torch.cholesky_solve would copy the factor each time, which takes longer than the solve.
@@ -100,7 +116,9 @@ def _flow_by_series(matrix: torch.Tensor, start: torch.Tensor, time: float) -> t
     for coefficient in others:
         previous, current = current, 4 * apply_inverse(current) - 2 * current - previous
         total += coefficient * current
-    return time * apply_inverse(total) if current.norm() <= _MOST_GROWTH * start.norm() else None
+    safe = (failed == 0) & (current.norm(dim=(1, 2)) <= _MOST_GROWTH * start.norm(dim=(1, 2)))
+    flowed = time * apply_inverse(total)
+    return [own if is_safe else None for own, is_safe in zip(flowed, safe.tolist(), strict=True)]
 
 
 @cache

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from .._common.device import to_numpy
-from .._common.memory import HOST, require_memory
+from .._common.memory import HOST, gpu_tile_bytes, require_memory, spans
 from .._common.progress import Verbose, progress
+from ._batch_flow import solve_together
 from ._flow_time import score_flow_times
 from ._problem import Problem, Split
 from ._spaces import Space
@@ -158,16 +159,33 @@ class Booster:
             visits[places] += 1
             drawn = rows[places]
             step, intercept = torch.zeros_like(targets), model.intercept
-            for batch in np.sort(drawn.reshape(n_batches, size)):
-                gram, outputs = self.space.gram_and_outputs(batch, model.coefficients)
-                residuals = targets[batch] - outputs - model.intercept
-                alpha, offset = self.problem.flow(gram, batch).solve(residuals, flow_time)
+            batches = np.sort(drawn.reshape(n_batches, size))
+            for batch, (alpha, offset) in zip(
+                batches, self._solve(batches, model, flow_time), strict=True
+            ):
                 step[batch] = rate * alpha
                 intercept = intercept + rate * offset
                 bar.update()
             coefficients = model.coefficients + self.space.lift(np.sort(drawn), step)
             model = _Round(model.alpha + step, coefficients, intercept)
             yield model
+
+    def _solve(
+        self, batches: np.ndarray, model: _Round, flow_time: float
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each batch's coefficients and intercepts for the residuals of `model`."""
+        device = self.problem.targets.device
+        # A batch's matrix is held about four times, in float64.
+        together = (
+            1 if device.type == "cpu" else gpu_tile_bytes(device) // (32 * len(batches[0]) ** 2)
+        )
+        for part in spans(len(batches), together):
+            flows, residuals = [], []
+            for batch in batches[part]:
+                gram, outputs = self.space.gram_and_outputs(batch, model.coefficients)
+                flows.append(self.problem.flow(gram, batch))
+                residuals.append(self.problem.targets[batch] - outputs - model.intercept)
+            yield from solve_together(flows, residuals, flow_time)
 
 
 def _enough_splits(splits: Sequence[Split]) -> Sequence[Split]:

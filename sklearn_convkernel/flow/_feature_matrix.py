@@ -1,17 +1,19 @@
 """A matrix of features that is read in blocks of columns, and need not exist as a whole."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from .._common.device import float_dtype, to_tensor
-from .._common.memory import CACHE_VALUES, spans
+from .._common.device import Values, float_dtype, to_tensor, torch_dtype
+from .._common.inputs import from_containers
+from .._common.memory import HOST, band_values, fits_with_room, spans
 from .._common.progress import Verbose, progress
 
-Compute = Callable[[np.ndarray], Iterable[np.ndarray]]
+Compute = Callable[[np.ndarray], Iterable[Values]]
 
 _COLUMNS_PER_BLOCK = 2048
 # Each pass over a set of rows has its own start-up cost, such as redrawing the weights.
@@ -27,10 +29,11 @@ class FeatureMatrix:
     """The features of `samples`, less `origin`, as tensors of `dtype` on `device`.
 
     `compute` yields the features of some samples as blocks of columns, in `own_dtype`, and
-    `streams` says that these are narrow. Where it is None, the flattened samples are the features.
+    `streams` says that these are narrow. Where it is None, the flattened samples are the features,
+    and may be a tensor.
     """
 
-    samples: np.ndarray
+    samples: Any
     compute: Compute | None
     n_columns: int
     device: torch.device
@@ -56,7 +59,9 @@ class FeatureMatrix:
         Any origin near their mean prevents that. `centre` says that the model allows one.
         """
         probe = samples[:: max(1, len(samples) // _PROBE_ROWS)][:_PROBE_ROWS]
-        blocks = compute(probe) if compute else [probe.reshape(len(probe), -1)]
+        blocks = (
+            map(from_containers, compute(probe)) if compute else [probe.reshape(len(probe), -1)]
+        )
         mean = np.concatenate(
             [block.mean(axis=0, dtype=np.float64).astype(float_dtype(block)) for block in blocks]
         )
@@ -68,7 +73,7 @@ class FeatureMatrix:
         return len(self.samples)
 
     def zeros(self, *shape: int) -> torch.Tensor:
-        return torch.zeros(shape, dtype=getattr(torch, self.dtype.name), device=self.device)
+        return torch.zeros(shape, dtype=torch_dtype(self.dtype), device=self.device)
 
     def blocks(self, rows: np.ndarray | slice) -> Iterator[tuple[slice, torch.Tensor]]:
         """The given rows, block by block. A block may share the user's memory."""
@@ -79,10 +84,16 @@ class FeatureMatrix:
             yield columns, block
 
     def in_memory(self) -> Self:
-        """The same matrix, computed once and kept."""
-        features = np.empty((len(self), self.n_columns), self.own_dtype)
+        """The same matrix, computed once and kept: on the GPU, if that leaves room to work."""
+        shape = len(self), self.n_columns
+        n_bytes = math.prod(shape) * self.own_dtype.itemsize
+        where = self.device if fits_with_room(2 * n_bytes, self.device) else HOST
+        features = torch.empty(shape, dtype=torch_dtype(self.own_dtype), device=where)
         for columns, values in self._raw_blocks(slice(None)):
-            features[:, columns] = values
+            features[:, columns] = to_tensor(values, where, self.own_dtype)
+        if where == HOST:
+            # NumPy gathers rows faster.
+            return replace(self, samples=features.numpy(), compute=None)
         return replace(self, samples=features, compute=None)
 
     def multiply(self, rows: np.ndarray, coefficients: torch.Tensor) -> torch.Tensor:
@@ -117,7 +128,7 @@ class FeatureMatrix:
                 squares += float(deviations.square_().sum())
         return squares / count - (total / count) ** 2
 
-    def _raw_blocks(self, rows: np.ndarray | slice) -> Iterator[tuple[slice, np.ndarray]]:
+    def _raw_blocks(self, rows: np.ndarray | slice) -> Iterator[tuple[slice, Values]]:
         if isinstance(rows, np.ndarray) and (np.diff(rows) == 1).all():
             rows = slice(rows[0], rows[-1] + 1)  # a view, where indexing would copy
         if self.compute is None:
@@ -138,5 +149,5 @@ class FeatureMatrix:
 
 
 def _float64_bands(block: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-    for band in spans(len(block), CACHE_VALUES // block.shape[1]):
+    for band in spans(len(block), band_values(block.device) // block.shape[1]):
         yield band, block[band].double()

@@ -8,9 +8,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from .._common.device import float_dtype, to_tensor
+from .._common.device import Values, float_dtype, to_tensor
 from .._common.gram import add_lower_gram, mirror_lower
-from .._common.memory import CACHE_VALUES, TILE_VALUES, available_bytes, spans
+from .._common.memory import TILE_VALUES, available_bytes, band_values, spans
 from .._common.progress import Verbose, progress
 from ._feature_matrix import FeatureMatrix
 
@@ -33,12 +33,12 @@ class Kernel(Protocol):
 
 @dataclass(frozen=True)
 class StoredKernel:
-    matrix: np.ndarray | torch.Tensor
+    matrix: Values
     device: torch.device
 
     @property
     def tile_shape(self) -> tuple[int, int]:
-        return CACHE_VALUES // self.matrix.shape[1], self.matrix.shape[1]
+        return band_values(self.device) // self.matrix.shape[1], self.matrix.shape[1]
 
     def tile(self, rows: np.ndarray, columns: slice) -> torch.Tensor:
         return self._on_device(self.matrix[rows, columns])
@@ -46,7 +46,7 @@ class StoredKernel:
     def gram(self, rows: np.ndarray) -> torch.Tensor:
         return self._on_device(self.matrix[rows[:, None], rows])
 
-    def _on_device(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
+    def _on_device(self, values: Values) -> torch.Tensor:
         if isinstance(values, torch.Tensor):
             return values
         return to_tensor(values, self.device, float_dtype(values))

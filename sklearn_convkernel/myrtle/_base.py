@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._common.device import resolve_device
 from .._common.images import DATA_FORMATS, channels_first
 from .._common.inputs import check_same_shape, validate_samples
-from .._common.memory import HOST, TILE_VALUES, spans
+from .._common.memory import TILE_VALUES, spans
 from .._common.parameters import check_choice, check_number, check_verbose
 from .._common.progress import Verbose
 from ._layout import resolve_layout
@@ -71,15 +72,20 @@ class BaseMyrtle(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         """Whether to run a fused kernel, and where."""
         check_choice("backend", self.backend, ("auto", "torch", "fused"))
         check_choice("precision", self.precision, ("float32", "float64"))
-        must_fuse = self.backend == "fused"
-        device = HOST if must_fuse and self.device == "auto" else resolve_device(self.device)
-        can_fuse = device.type == "cpu" and self.precision == "float32"
-        if must_fuse and not can_fuse:
+        device = resolve_device(self.device)
+        if self.backend != "fused":
+            # The CUDA kernels have yet to pass on a real card, so they must be asked for.
+            return (self.backend, self.precision, device.type) == ("auto", "float32", "cpu"), device
+        if self.precision != "float32":
             raise ValueError(
-                f"backend='fused' runs in float32 on a CPU; got precision={self.precision!r} and "
-                f"device={self.device!r}. Use backend='auto'."
+                "backend='fused' runs in float32. Use backend='auto' with precision='float64'."
             )
-        return can_fuse and self.backend != "torch", device
+        if device.type == "cuda" and find_spec("triton") is None:
+            raise ModuleNotFoundError(
+                "backend='fused' on CUDA needs Triton, which torch's CUDA builds for Linux bring. "
+                "Use backend='auto', or device='cpu'."
+            )
+        return True, device
 
 
 def _root_mean_square(samples: np.ndarray) -> float:

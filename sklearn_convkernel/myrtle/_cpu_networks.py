@@ -22,6 +22,8 @@ from ._cpu_kernel import (
 )
 from ._layout import Layer, halve
 
+IMAGES_PER_GROUP = LANES
+
 # Several tasks per thread keep fast and slow cores busy until the end.
 _TASKS_PER_THREAD = 4
 _VECTOR_BYTES = 4 * LANES

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from sklearn.utils.validation import check_is_fitted
 
-from .._common.device import float_dtype, to_numpy, to_tensor
+from .._common.device import Values, float_dtype, to_numpy, to_tensor, torch_dtype
 from .._common.estimator import all_or_nothing, public
-from .._common.memory import HOST, TILE_VALUES, require_memory, spans
+from .._common.memory import HOST, TILE_VALUES, gpu_tile_bytes, require_memory, spans
 from .._common.parameters import (
     check_choice,
     check_integer,
@@ -28,8 +28,6 @@ from ._weights import draw_filters
 _COLUMNS_PER_BLOCK = 4096
 # On a CPU, return to Python about once a second, for the progress bar and for Ctrl-C.
 _FLOPS_PER_THREAD_AND_TILE = 10**11
-# A multiple of every processor's vector width.
-_IMAGES_PER_GROUP = 16
 
 
 @public
@@ -67,8 +65,9 @@ class MyrtleRandomFeatures(BaseMyrtle):
         "auto" takes as channels the one end axis of size 1, 3 or 4, or else the end axis beside
         two equal sides, and otherwise raises.
     backend : {"auto", "torch", "fused"}, default="auto"
-        "fused" is a compiled float32 kernel for CPUs, and "auto" takes it where it applies.
-        The backends agree to rounding.
+        "fused" is a compiled float32 kernel, which "auto" takes on a CPU. On CUDA it is written in
+        Triton, must be asked for, and runs wide layers in TF32. Otherwise the backends agree to
+        rounding.
     precision : {"float32", "float64"}, default="float32"
         The arithmetic of the convolutions. The result is float64 for float64 input and float32
         for all other input, whatever the precision.
@@ -170,14 +169,13 @@ class MyrtleRandomFeatures(BaseMyrtle):
             "BoostedExpmKernelClassifier or BoostedExpmKernelRegressor, which never hold them all.",
         )
         features = np.empty((len(images), self.n_features_out_), dtype)
-        with self._progress(images) as bar:
-            for columns in self._block_columns():
-                self._fill(features[:, columns], images, columns, bar)
+        for _ in self._generate_blocks(images, HOST, out=torch.from_numpy(features)):
+            pass
         return features
 
     def iter_blocks(self, X: Any) -> Iterator[np.ndarray]:
         """Yield the columns of `transform(X)` from left to right, about 4,096 at a time."""
-        return self._generate_blocks(self._validate_images(X))
+        return map(to_numpy, self._iter_tensors(X, HOST))
 
     def get_filters(self, layer: int) -> np.ndarray:
         """The filters of one convolution, counted from 0, of all the networks.
@@ -228,7 +226,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
 
     def _choose_backend(self) -> tuple[Backend, torch.device]:
         fused, device = self._choose_path()
-        return load_backend(fused), device
+        return load_backend(fused, device), device
 
     def _validate_images(self, X: Any) -> np.ndarray:
         images = self._read_images(X)
@@ -236,7 +234,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
         layers = self._layers()
         block_networks = min(self.n_networks_, self._networks_per_block())
         # Each is held a few times over while it is converted.
-        image_bytes = 32 * min(len(images), _IMAGES_PER_GROUP) * self.n_features_in_
+        image_bytes = 32 * min(len(images), backend.IMAGES_PER_GROUP) * self.n_features_in_
         weight_bytes = 16 * block_networks * sum(layer.n_weights for layer in layers)
         require_memory(
             backend.workspace_bytes(layers) + image_bytes + weight_bytes,
@@ -256,32 +254,53 @@ class MyrtleRandomFeatures(BaseMyrtle):
     def _progress(self, images: np.ndarray) -> Any:
         return progress(None, "Myrtle features", self.verbose, len(images) * self.n_features_out_)
 
-    def _generate_blocks(self, images: np.ndarray) -> Iterator[np.ndarray]:
+    def _iter_tensors(self, X: Any, device: torch.device) -> Iterator[torch.Tensor]:
+        """The blocks on `device`. A boosted estimator on a GPU takes them without a transfer."""
+        return self._generate_blocks(self._validate_images(X), device)
+
+    def _generate_blocks(
+        self, images: np.ndarray, where: torch.device, out: torch.Tensor | None = None
+    ) -> Iterator[torch.Tensor]:
+        """Each block as a new tensor on `where`, or as its columns of `out`."""
+        device, dtype = self._choose_path()[1], float_dtype(images)
+        working_dtype = np.promote_types(dtype, self.precision)
+        source: Values = images
+        if device.type == "cuda" and images.size * working_dtype.itemsize <= gpu_tile_bytes(device):
+            source = to_tensor(images, device, working_dtype)
         with self._progress(images) as bar:
             for columns in self._block_columns():
-                block = np.empty((len(images), columns.stop - columns.start), float_dtype(images))
-                self._fill(block, images, columns, bar)
+                shape = len(images), columns.stop - columns.start
+                block = (
+                    torch.empty(shape, dtype=torch_dtype(dtype), device=where)
+                    if out is None
+                    else out[:, columns]
+                )
+                for rows, values in self._tiles(source, working_dtype, columns):
+                    block[rows] = values.to(where)
+                    bar.update(values.numel())
                 yield block
 
-    def _fill(self, block: np.ndarray, images: np.ndarray, columns: slice, bar: Any) -> None:
+    def _tiles(
+        self, images: Values, dtype: np.dtype, columns: slice
+    ) -> Iterator[tuple[slice, torch.Tensor]]:
         backend, device = self._choose_backend()
         layers = self._layers()
-        width = layers[-1].out_channels
+        width, n_columns = layers[-1].out_channels, columns.stop - columns.start
         networks = slice(columns.start // width, math.ceil(columns.stop / width))
         filters = [
             to_tensor(self._filters(depth, networks), device, self.precision)
             for depth in range(len(layers))
         ]
-        tile_rows = TILE_VALUES // max(self.n_features_in_, block.shape[1])
+        tile_rows = TILE_VALUES // max(self.n_features_in_, n_columns)
         if device.type == "cpu":
             flops = len(filters[0]) * sum(layer.flops for layer in layers)
             tile_rows = min(
                 tile_rows, _FLOPS_PER_THREAD_AND_TILE * torch.get_num_threads() // flops
             )
-        for rows in spans(len(images), max(1, tile_rows // _IMAGES_PER_GROUP) * _IMAGES_PER_GROUP):
-            tile = to_tensor(images[rows], device, np.promote_types(block.dtype, self.precision))
+        group = backend.IMAGES_PER_GROUP
+        for rows in spans(len(images), max(1, tile_rows // group) * group):
+            tile = to_tensor(images[rows], device, dtype)
             outputs = network_features(
                 tile, filters, self.layout_, self.bias_, self.invariance_, backend
             )
-            block[rows] = to_numpy(outputs[:, : block.shape[1]].div_(math.sqrt(self.n_networks_)))
-            bar.update(block[rows].size)
+            yield rows, outputs[:, :n_columns].div_(math.sqrt(self.n_networks_))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from importlib import import_module
 from typing import Protocol
 
 import torch
@@ -13,6 +14,9 @@ from ._views import network_inputs, nonzero
 
 
 class Backend(Protocol):
+    # Fewer images than this take as long.
+    IMAGES_PER_GROUP: int
+
     def run_networks(
         self, images: torch.Tensor, filters: Sequence[torch.Tensor], layers: Sequence[Layer]
     ) -> torch.Tensor: ...
@@ -20,13 +24,11 @@ class Backend(Protocol):
     def workspace_bytes(self, layers: Sequence[Layer]) -> int: ...
 
 
-def load_backend(fused: bool) -> Backend:
+def load_backend(fused: bool, device: torch.device) -> Backend:
     if not fused:
         return _torch_networks
-    # Numba is slow to import, and a GPU has no use for it.
-    from . import _cpu_networks
-
-    return _cpu_networks
+    # Numba and Triton are slow to import, so only the one that is needed is.
+    return import_module(f"._{device.type}_networks", __package__)
 
 
 def network_features(

@@ -8,6 +8,8 @@ from torch.nn.functional import avg_pool2d, conv2d
 from .._common.memory import available_bytes, spans
 from ._layout import Layer
 
+IMAGES_PER_GROUP = 1
+
 # Narrow convolutions are bound by memory, so on a CPU a tile's activations should stay in cache.
 _CPU_TILE_BYTES = 2**23
 _GPU_TILE_BYTES = 2**29

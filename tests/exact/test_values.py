@@ -163,7 +163,7 @@ def test_any_tiling_gives_the_same_matrix(digits, monkeypatch, side):
 
 
 def test_norms_are_computed_once_and_the_triangle_alone(digits, monkeypatch):
-    backend, counts = _pairs.load_backend(True), []
+    backend, counts = _pairs.load_backend(True, torch.device("cpu")), []
     run_stages = backend.run_stages
 
     def counted(left, right, pairs, activation):

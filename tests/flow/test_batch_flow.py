@@ -14,7 +14,7 @@ from tests.references import flow_predictions, phi, relative_error
 def test_series_equals_the_block_exponential(rng, rank, time):
     rows, targets = rng.standard_normal((25, rank)), rng.standard_normal((25, 2))
     gram = rows @ rows.T
-    flowed = _flow_by_series(torch.tensor(gram), torch.tensor(targets), time)
+    [flowed] = _flow_by_series(torch.tensor(gram[None]), torch.tensor(targets[None]), time)
     assert relative_error(flowed.numpy(), phi(gram, time) @ targets) < 1e-9
 
 
