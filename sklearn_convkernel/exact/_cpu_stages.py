@@ -27,7 +27,11 @@ def run_stages(
     left: Operand, right: Operand, pairs: np.ndarray, activation: str
 ) -> Iterator[torch.Tensor]:
     """The last stage's K for pairs (left index, right index), in parts (n, h, w, h, w)."""
-    group = _group_size(left.images.shape[3], right.images.shape[3])
+    # A left image meets its whole group, which is wasted on few partners, as for the norms.
+    n_partners = math.ceil(len(pairs) / len(left.images))
+    group = min(
+        _group_size(left.images.shape[3], right.images.shape[3]), 2 ** (n_partners - 1).bit_length()
+    )
     packed_left, left_starts = _pack(left, 1, 1)
     packed_right, right_starts = _pack(right, group, LANES)
     stages, walks, arena_size = _plan(left, right, group, left_starts, right_starts)
@@ -72,10 +76,15 @@ def run_stages(
         yield from pool.map(run, spans(len(jobs), jobs_per_task))
 
 
-def workspace_bytes(height: int, width: int, itemsize: int) -> int:
-    """About what one thread needs: the first stage's result, and two copies on the way out."""
-    length = round_up(halve(width) * _group_size(width, width), LANES)
-    return 3 * halve(height) ** 2 * halve(width) * length * itemsize
+def workspace_bytes(height: int, width: int, depth: int, itemsize: int) -> int:
+    """About what one thread needs. The later stages add a third to the first's planes and walk."""
+    group = _group_size(width, width)
+    # With two copies on the way out.
+    results = 3 * halve(height) ** 2 * halve(width) * round_up(halve(width) * group, LANES)
+    # These two outgrow the results in very wide and in very tall images. A walk is copied once.
+    planes = 2 * (depth + 1) * width * round_up(width * group, LANES)
+    walk_bytes = 2 * 2 * np.dtype(np.intp).itemsize * height**2
+    return results * itemsize + (planes * itemsize + walk_bytes) * 4 // 3
 
 
 def _group_size(left_width: int, right_width: int) -> int:

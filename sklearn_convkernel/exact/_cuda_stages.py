@@ -12,6 +12,7 @@ from triton import next_power_of_2
 from .._common.device import to_tensor
 from .._common.memory import gpu_tile_bytes, spans
 from ..myrtle._layout import halve
+from . import _torch_stages
 from ._cuda_kernel import run_stage
 from ._operands import Operand
 from ._walk import walk
@@ -20,6 +21,9 @@ from ._walk import walk
 _WARP = (8, 4)
 _LARGEST_TILE = (4, 8)
 _MOST_WARPS = 16
+# Wider planes compile for minutes, spill gigabytes, and at last outgrow the shared memory. Images
+# that long seldom fit in memory unless they are thin, and torch does well on those.
+_LONGEST_SIDE = 256
 # The copies of the first stage's result that exist at once.
 _COPIES = 4
 
@@ -39,6 +43,10 @@ def run_stages(
     left: Operand, right: Operand, pairs: np.ndarray, activation: str
 ) -> Iterator[torch.Tensor]:
     """The last stage's K for pairs (left index, right index), in parts (n, h, w, h, w)."""
+    height, width = left.images.shape[2:]
+    if max(height, width) > _LONGEST_SIDE:
+        yield from _torch_stages.run_stages(left, right, pairs, activation)
+        return
     device, is_relu = left.images.device, activation == "relu"
     stages = []
     for index, table in enumerate(left.tables):
@@ -46,7 +54,7 @@ def run_stages(
         steps = to_tensor(walk(x.height, y.height, depth=table.shape[1]), device, np.int32)
         stages.append((steps, x, y))
     indices = to_tensor(np.ascontiguousarray(pairs), device, np.int64)
-    pair_bytes = workspace_bytes(left.images.shape[2], left.images.shape[3], itemsize=4)
+    pair_bytes = workspace_bytes(height, width, left.tables[0].shape[1], itemsize=4)
     for part in spans(len(pairs), gpu_tile_bytes(device) // pair_bytes):
         with torch.cuda.device_of(indices):
             kernel = _run_stage(indices[part], *stages[0], None, is_relu)
@@ -55,7 +63,9 @@ def run_stages(
         yield kernel
 
 
-def workspace_bytes(height: int, width: int, itemsize: int) -> int:
+def workspace_bytes(height: int, width: int, depth: int, itemsize: int) -> int:
+    if max(height, width) > _LONGEST_SIDE:
+        return _torch_stages.workspace_bytes(height, width, depth, itemsize)
     return _COPIES * (halve(height) * next_power_of_2(halve(width))) ** 2 * itemsize
 
 

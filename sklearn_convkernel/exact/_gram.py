@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._common.device import float_dtype, full_precision, to_numpy
+from .._common.device import float_dtype, full_precision, give_back_gpu_memory, to_numpy
 from .._common.memory import HOST, require_memory, spans
 from .._common.progress import Verbose, progress
 from ..myrtle._views import count_views
@@ -21,7 +21,7 @@ from ._pairs import Block, Settings, count_right_views
 # A tile takes some ten seconds on two cores, unless that would make too many.
 _ACTIVATIONS_PER_TILE = 2**36
 _LONGEST_SMALL_SIDE = 512
-_MOST_TILES_PER_SIDE = 64
+_MOST_TILES = 64**2
 
 _USE_FEATURES = "Use MyrtleRandomFeatures, whose cost grows only in proportion to"
 
@@ -41,9 +41,13 @@ class Gram:
         # Each is held a few times over while it is converted and packed.
         image_values = 4 * height * width * (channels + 1 + 2 * sum(self.settings.depths))
         n_images = side * (count_views(self.settings.invariance) + 4)
+        is_transposed_too = self.settings.invariance == "dihedral"
+        workspace = max(
+            self.backend.workspace_bytes(rows, columns, max(self.settings.depths), itemsize)
+            for rows, columns in [(height, width), (width, height)][: 1 + is_transposed_too]
+        )
         require_memory(
-            self.backend.workspace_bytes(height, width, itemsize)
-            + n_images * image_values * itemsize,
+            workspace + n_images * image_values * itemsize,
             self.device,
             f"The exact kernel of images of {height}x{width} pixels",
             f"{_USE_FEATURES} the number of pixels, or smaller images.",
@@ -60,7 +64,7 @@ class Gram:
         )
         symmetric = left.shape == right.shape and all(map(np.array_equal, left, right))
         n_own_runs, n_runs = self._count_runs(*left.shape[2:])
-        side = self._tile_side(max(len(left), len(right)), n_runs, *left.shape[2:])
+        side = self._tile_side(len(left) * len(right), n_runs, *left.shape[2:])
         self.require_room(left.shape[1:], min(side, max(len(left), len(right))))
         n_images = len(left) if symmetric else len(left) + len(right)
         n_pairs = math.comb(len(left), 2) if symmetric else len(left) * len(right)
@@ -81,6 +85,8 @@ class Gram:
                 gram[rows, columns] = tile
                 if symmetric:
                     gram[columns, rows] = tile.T
+        # In a pipeline's fit, this runs after the kernel's own.
+        give_back_gpu_memory(self.device)
         return gram
 
     def _cut(self, images: np.ndarray, side: int, bar: Any) -> list[tuple[slice, Block]]:
@@ -107,12 +113,12 @@ class Gram:
         per_pair = n_views * count_right_views(self.settings, height, width)
         return n_views * (len(self.settings.depths) - 1) + per_pair, per_pair
 
-    def _tile_side(self, n_images: int, n_runs: int, height: int, width: int) -> int:
+    def _tile_side(self, n_entries: int, n_runs: int, height: int, width: int) -> int:
         n_pairs = _ACTIVATIONS_PER_TILE // (
             n_runs * count_activations(self.settings.depths, height, width)
         )
         side = min(math.isqrt(n_pairs), _LONGEST_SMALL_SIDE)
-        return max(side, math.ceil(n_images / _MOST_TILES_PER_SIDE))
+        return max(side, math.ceil(math.sqrt(n_entries / _MOST_TILES)))
 
 
 def _compute_tile(left: Block, right: Block) -> np.ndarray:

@@ -151,6 +151,13 @@ class MyrtleKernel(BaseMyrtle):
 
     def __call__(self, X: Any, Y: Any = None) -> np.ndarray:
         """The kernel between `X` and `Y`, of shape (len(X), len(Y)). `Y` defaults to `X`."""
+        if isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype != object:
+            raise ValueError(
+                f"kernel(X, Y) takes two sets of images, but X is one flat row of {len(X)} values. "
+                "KernelRidge, KernelPCA and the like call a kernel row by row: give them "
+                "kernel='precomputed', with MyrtleKernel as the step before them in a pipeline. "
+                "For one image, pass image[None]."
+            )
         Y = X if Y is None else Y
         fitted = self if hasattr(self, "X_fit_") else clone(self).fit(Y)
         return fitted._gram().compute(fitted._read_images(X), fitted._read_images(Y))

@@ -49,7 +49,8 @@ class Backend(Protocol):
     ) -> Iterator[torch.Tensor]:
         """The last stage's K for pairs (left index, right index), in parts (n, h, w, h, w)."""
 
-    def workspace_bytes(self, height: int, width: int, itemsize: int) -> int: ...
+    def workspace_bytes(self, height: int, width: int, depth: int, itemsize: int) -> int:
+        """What one pair needs, in stages of at most `depth` layers."""
 
 
 def stage_depths(layout: Layout) -> tuple[int, ...]:

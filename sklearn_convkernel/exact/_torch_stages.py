@@ -41,7 +41,7 @@ def run_stages(
         yield kernel
 
 
-def workspace_bytes(height: int, width: int, itemsize: int) -> int:
+def workspace_bytes(height: int, width: int, depth: int, itemsize: int) -> int:
     return _COPIES * (height * width) ** 2 * itemsize
 
 

@@ -14,9 +14,11 @@ GAP = -1
 
 def walk(left_height: int, right_height: int, depth: int) -> np.ndarray:
     """All the rows (i, k), diagonal by diagonal, with gaps at the ends for `depth` layers."""
-    gap = (GAP, GAP)
-    steps = [gap] * depth
+    n_diagonals = left_height + right_height - 1
+    steps = np.full((left_height * right_height + n_diagonals + 2 * depth, 2), GAP, np.intp)
+    end = depth
     for shift in range(1 - left_height, right_height):
-        rows = range(max(0, -shift), min(left_height, right_height - shift))
-        steps += [gap, *((i, i + shift) for i in rows)]
-    return np.array(steps + [gap] * depth, np.intp)
+        rows = np.arange(max(0, -shift), min(left_height, right_height - shift))
+        start, end = end + 1, end + 1 + len(rows)
+        steps[start:end, 0], steps[start:end, 1] = rows, rows + shift
+    return steps

@@ -1,8 +1,10 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
@@ -13,6 +15,7 @@ from sklearn_convkernel import (
     MyrtleKernel,
     ZCATransformer,
 )
+from sklearn_convkernel.exact import _gram
 from sklearn_convkernel.exact._gram import Gram
 from sklearn_convkernel.flow import _base, _storage
 from tests.references import relative_error
@@ -58,6 +61,11 @@ def test_in_an_svc(split):
     chained = make_pipeline(MyrtleKernel(), SVC(kernel="precomputed", C=1e4)).fit(train, labels)
     assert_array_equal(direct.decision_function(test), chained.decision_function(test))
     assert direct.score(test, truth) > 0.8
+
+
+def test_estimators_that_call_row_by_row_are_sent_to_precomputed():
+    with pytest.raises(ValueError, match=r"one flat row of 64 values.*kernel='precomputed'"):
+        KernelRidge(kernel=MyrtleKernel(image_shape=(8, 8))).fit(np.ones((2, 64)), [0, 1])
 
 
 def test_a_search_reaches_the_nested_kernel(split):
@@ -107,6 +115,31 @@ def test_large_images_are_sent_to_the_random_features(backend):
     model = BoostedExpmKernelRegressor(kernel=MyrtleKernel(backend=backend, device="cpu"))
     with pytest.raises(MemoryError, match=r"2000x2000 pixels.*MyrtleRandomFeatures"):
         model.fit(images, [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("sides", "invariance"), [((1, 500), None), ((300, 1), None), ((1, 200), "dihedral")]
+)
+def test_thin_images_are_refused_where_they_would_not_fit(rng, free_memory, sides, invariance):
+    images = rng.random((1, *sides))
+    kernel = MyrtleKernel((1, 1, 1), invariance=invariance, device="cpu")
+    kernel(images[:, :2, :2])  # Loads the compiled code.
+    tracemalloc.start()
+    kernel(images)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    free_memory(0.9 * peak)
+    with pytest.raises(MemoryError, match="MyrtleRandomFeatures"):
+        kernel(images)
+
+
+def test_many_images_against_a_few_need_no_larger_tiles(rng, free_memory, monkeypatch):
+    monkeypatch.setattr(_gram, "_LONGEST_SMALL_SIDE", 100)
+    images = rng.random((12_800, 1, 1))
+    kernel = MyrtleKernel((1,) * 9, device="cpu").fit(images[:2])
+    expected = kernel.transform(images[-3:])
+    free_memory(250_000)
+    assert_array_equal(kernel.transform(images)[-3:], expected)
 
 
 def test_too_many_images_are_sent_to_the_random_features():

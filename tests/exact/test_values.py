@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 from torch.nn.functional import avg_pool2d, conv2d
 
 from sklearn_convkernel import MyrtleKernel
-from sklearn_convkernel.exact import _gram, _pairs
+from sklearn_convkernel.exact import _cpu_stages, _gram, _pairs
 from sklearn_convkernel.myrtle._layout import LAYOUTS
 from tests.references import KERNEL_ACTIVATIONS, myrtle_gram
 
@@ -160,6 +160,18 @@ def test_any_tiling_gives_the_same_matrix(digits, monkeypatch, side):
     monkeypatch.setattr(_gram, "_LONGEST_SMALL_SIDE", side)
     assert_array_equal(MyrtleKernel()(images), square)
     assert_array_equal(MyrtleKernel()(images[:3], images), oblong)
+
+
+def test_the_norms_of_small_images_are_not_computed_in_groups(digits, monkeypatch):
+    n_pairs, run_jobs = [], _cpu_stages.run_jobs
+
+    def counted(left, right, jobs, stages, walks, group, *others):
+        n_pairs.append(len(jobs) * group)
+        run_jobs(left, right, jobs, stages, walks, group, *others)
+
+    monkeypatch.setattr(_cpu_stages, "run_jobs", counted)
+    MyrtleKernel(device="cpu")(digits[0][:1], digits[0][:32])
+    assert sum(n_pairs) == 33 * 3 + 32
 
 
 def test_norms_are_computed_once_and_the_triangle_alone(digits, monkeypatch):
