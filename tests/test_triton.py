@@ -61,6 +61,13 @@ def test_features_agree_with_float64(rng, fused, layout, shape, tolerance):
     assert relative_error(actual, reference.fit_transform(images)) < tolerance
 
 
+def test_the_wider_products_of_older_tritons_agree_with_float64(rng, fused, monkeypatch):
+    monkeypatch.setattr(_cuda_networks, "_INPUTS_PER_PRODUCT", 16)
+    images, reference = rng.standard_normal((2, 1, 1, 2)), float64_features((8, 17, 16), 1)
+    actual = fused(reference).fit_transform(images)
+    assert relative_error(actual, reference.fit_transform(images)) < 1e-3
+
+
 def test_features_do_not_depend_on_the_free_memory(rng, fused, monkeypatch):
     images, features = rng.standard_normal((130, 1, 1, 2)), fused(float64_features((2, 3), 3))
     expected = features.fit_transform(images)
@@ -93,6 +100,14 @@ def test_the_exact_kernel_gives_the_definition(rng, fused, layout, shape, settin
     images[0, ..., 2:] = 0
     actual = fused(MyrtleKernel(layout, data_format="channels_first", **settings))(images)
     assert_allclose(actual, myrtle_gram(images, layout, **settings), rtol=1e-5)
+
+
+@pytest.mark.parametrize("sides", [(1, 257), (257, 1)])
+def test_very_long_images_are_left_to_torch(rng, fused, monkeypatch, sides):
+    monkeypatch.setattr(_cuda_stages, "run_stage", None)
+    images = rng.standard_normal((2, 1, *sides))
+    actual = fused(MyrtleKernel((1,), data_format="channels_first"))(images)
+    assert_allclose(actual, myrtle_gram(images, (1,), "gaussian", 0.3), rtol=1e-5)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")

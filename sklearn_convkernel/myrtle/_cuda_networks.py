@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 import torch
+import triton
 from torch.nn.functional import pad
-from triton import next_power_of_2
 
 from .._common.memory import gpu_tile_bytes, spans
 from ._cuda_kernel import convolve
@@ -14,6 +14,8 @@ from ._layout import Layer, halve
 # A warp's 32 threads load four floats each.
 IMAGES_PER_GROUP = 128
 _MOST_PER_GRID_AXIS = 2**16 - 1
+# Tensor cores take 8 channels at a time, but Triton before 3.8 refuses a product of fewer than 16.
+_INPUTS_PER_PRODUCT = 8 if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8) else 16
 
 
 def run_networks(
@@ -74,8 +76,10 @@ def _run_tile(
         quads = halve(layer.height), halve(layer.width)
         sides = quads if layer.pooled else (layer.height, layer.width)
         target = activations.new_empty(len(activations), n_groups, c_out, *sides, IMAGES_PER_GROUP)
-        inputs, most_outputs, n_warps = (8, 32, 4) if on_tensor_cores[depth] else (1, 8, 1)
-        outputs = min(next_power_of_2(c_out), most_outputs)
+        inputs, most_outputs, n_warps = (
+            (_INPUTS_PER_PRODUCT, 32, 4) if on_tensor_cores[depth] else (1, 8, 1)
+        )
+        outputs = min(triton.next_power_of_2(c_out), most_outputs)
         convolve[math.prod(quads) * math.ceil(c_out / outputs), n_groups, len(target)](
             activations,
             stack,
