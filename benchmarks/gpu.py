@@ -5,6 +5,7 @@ figures instead. `--device cpu --shrink 500` tries the script itself where there
 """
 
 import argparse
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -43,6 +44,11 @@ class Row(NamedTuple):
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
+def spread(length: int, count: int) -> slice:
+    """About `count` indices from end to end, so that a check reaches more than the first tile."""
+    return slice(None, None, -max(1, length // count))
 
 
 def warm(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
@@ -84,7 +90,10 @@ def conv2d_seconds(features: Any, images: np.ndarray, device: str) -> Iterator[t
             for values in (images[:128], *stacks)
         )
         run = partial(network, tile, banks, features.layout_)
-        yield name, scale * warm(lambda run=run: [run() for _ in range(5)][-1].cpu())[1] / 5
+        try:
+            yield name, scale * warm(lambda run=run: [run() for _ in range(5)][-1].cpu())[1] / 5
+        except RuntimeError:  # torch.compile does not work everywhere, and is not under test.
+            traceback.print_exc()
 
 
 def features_rows(device: str, shrink: int) -> Iterator[Row]:
@@ -104,10 +113,12 @@ def features_rows(device: str, shrink: int) -> Iterator[Row]:
             warm(lambda m=m: float(sum(b.sum() for b in m._iter_tensors(images, device))))[1]
             for m in (fused, twin)
         )
-        expected = twin.set_params(precision="float64").transform(images[:16])
+        some = spread(len(images), 16)
+        actual = fused.transform(images)[some], twin.transform(images[some])
+        expected = twin.set_params(precision="float64").transform(images[some])
         yield Row(
             f"{fused.n_components:,} {name} features of {len(images):,} images",
-            relative_error(fused.transform(images)[:16], expected),
+            np.max([relative_error(values, expected) for values in actual]),
             limit,
             ours,
             {"torch": theirs, **dict(conv2d_seconds(fused, images, device))},
@@ -121,10 +132,12 @@ def kernel_rows(device: str, shrink: int) -> Iterator[Row]:
         twin = clone(fused).set_params(backend="torch")
         gram, seconds = warm(fused, x, y)
         few, twin_seconds = warm(twin, x[:64], y[:64])
-        expected = twin.set_params(precision="float64")(x[:8], y[:8])
+        some = spread(len(x), 8)
+        actual = np.stack([gram[some, some], twin(x[some], y[some])])
+        expected = twin.set_params(precision="float64")(x[some], y[some])
         yield Row(
             f"Exact {activation} myrtle10, {gram.size / seconds:,.0f} pairs a second",
-            max(np.abs(values[:8, :8] / expected - 1).max() for values in (gram, few)),
+            np.abs(actual / expected - 1).max(),
             1e-5,
             seconds,
             {"torch": twin_seconds * gram.size / few.size},
@@ -173,11 +186,22 @@ def plain_torch_rows(device: str, shrink: int) -> Iterator[Row]:
     yield beside_the_cpu(f"Certified norms of a {type(network).__name__}", 1e-4, certify, device)
 
 
+def despite_errors(name: str, rows: Iterator[Row]) -> Iterator[Row]:
+    """A path that raises has failed, and must not hide how the others do."""
+    try:
+        yield from rows
+    except Exception as error:
+        traceback.print_exc()
+        yield Row(f"{name}: {type(error).__name__}", np.nan, 0, np.nan, {})
+
+
 def check_paths(device: str, shrink: int) -> bool:
     print_header("job", "error", "ours, s", "times as fast as")
     passed = True
     for rows in (features_rows, kernel_rows, plain_torch_rows):
-        for job, error, limit, seconds, peers in rows(device, shrink):
+        for job, error, limit, seconds, peers in despite_errors(
+            rows.__name__, rows(device, shrink)
+        ):
             ratios = "; ".join(f"{name} {spent / seconds:.1f}" for name, spent in peers.items())
             print_row(
                 job,
@@ -230,7 +254,7 @@ def main() -> None:
         cifar = load_cifar(options.cifar, n_test=10_000 // options.shrink)
         measure_accuracy(cifar, options.device, options.shrink)
     elif not check_paths(options.device, options.shrink):
-        raise SystemExit("A path disagrees with float64.")
+        raise SystemExit("A path raised an error, or disagrees with float64.")
 
 
 if __name__ == "__main__":
