@@ -1,0 +1,99 @@
+import shutil
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from PIL import ImageOps
+
+from sklearn_convkernel.datasets import load_image_folder
+from sklearn_convkernel.datasets._storage import store_in_file
+
+
+@pytest.fixture
+def pixels(save, rng):
+    pixels = rng.integers(256, size=(9, 5, 7, 3), dtype=np.uint8)
+    for index, image in enumerate(pixels):
+        save(f"a/{index}.png", image)
+    return pixels
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """A user's file, alone in its folder."""
+    (tmp_path / "out").mkdir()
+    np.save(file := tmp_path / "out/images.npy", [42])
+    return file
+
+
+def assert_untouched(file):
+    assert list(file.parent.iterdir()) == [file]
+    assert np.load(file).tolist() == [42]
+
+
+def test_a_memory_map_is_an_ordinary_npy_file_without_the_skipped(root, save, pixels, earlier):
+    save("a/3_broken.png", b"")
+    data = load_image_folder(root, (5, 7), memmap_path=earlier, skip_broken=True)
+    assert isinstance(data.images, np.memmap)
+    assert not data.images.flags.writeable
+    assert_array_equal(data.images, pixels)
+    assert list(earlier.parent.iterdir()) == [earlier]
+    np.save(reference := earlier.with_name("reference.npy"), pixels)
+    assert earlier.read_bytes() == reference.read_bytes()
+
+
+def test_a_result_too_large_for_memory_goes_to_disk(root, pixels, tmp_path, free_memory):
+    free_memory(pixels.nbytes - 1)
+    with pytest.raises(MemoryError, match=r"9 images of 5x7 pixels .* memmap_path"):
+        load_image_folder(root, (5, 7))
+    data = load_image_folder(root, (5, 7), memmap_path=tmp_path / "new/folder/images.npy")
+    assert_array_equal(data.images, pixels)
+
+
+def test_a_result_too_large_for_the_disk(root, pixels, earlier, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=100))
+    with pytest.raises(OSError, match="another disk"):
+        load_image_folder(root, 4, memmap_path=earlier)
+    assert_untouched(earlier)
+
+
+def test_a_broken_image_leaves_the_earlier_file(root, save, pixels, earlier):
+    save("a/broken.png", b"")
+    with pytest.raises(ValueError, match=r"broken\.png"):
+        load_image_folder(root, 4, memmap_path=earlier)
+    assert_untouched(earlier)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_interruption_is_not_skipped_and_leaves_all_as_it_was(
+    root, pixels, earlier, monkeypatch, error
+):
+    def interrupt(*arguments):
+        raise error
+
+    monkeypatch.setattr(ImageOps, "fit", interrupt)
+    filters = list(warnings.filters)
+    with pytest.raises(error):
+        load_image_folder(root, 4, memmap_path=earlier, skip_broken=True)
+    assert_untouched(earlier)
+    assert warnings.filters == filters
+
+
+def test_what_a_killed_process_would_leave_does_not_open(tmp_path):
+    def images():
+        yield np.ones((200, 200, 3), np.uint8)
+        (partial,) = tmp_path.iterdir()
+        assert partial.stat().st_size > 120_000
+        with pytest.raises(ValueError, match="pickle"):
+            np.load(partial)
+
+    assert store_in_file(images(), (1, 200, 200, 3), tmp_path / "images.npy").all()
+
+
+def test_places_that_cannot_be_written(root, pixels, earlier):
+    with pytest.raises(OSError, match=r"memmap_path=.* cannot be written"):
+        load_image_folder(root, 4, memmap_path=earlier / "images.npy")
+    (folder := root.with_name("folder.npy")).mkdir()
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        load_image_folder(root, 4, memmap_path=folder)
