@@ -1,4 +1,4 @@
-"""What the benchmarks share: CIFAR-10, timing and tables."""
+"""What the benchmarks share: data, timing and tables."""
 
 import argparse
 import time
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from sklearn_convkernel.datasets import load_image_folder
 
 N_TEST = 2000
 
@@ -45,6 +47,19 @@ def load_cifar(path: Path, n_test: int = N_TEST) -> Data:
         train, test = (CIFAR10(path, train=is_train, download=True) for is_train in (True, False))
         data = Data(train.data, np.array(train.targets), test.data, np.array(test.targets))
     return data._replace(x_test=data.x_test[:n_test], y_test=data.y_test[:n_test])
+
+
+def load_folders(path: Path, size: int) -> Data:
+    """From `train` and `val`, which each have a folder per class."""
+    train = load_image_folder(path / "train", size)
+    test = load_image_folder(path / "val", size, target_names=train.target_names)
+    return Data(train.images, train.target, test.images, test.target)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident, on Linux. Mapped files count."""
+    # Unlike getrusage, this does not inherit the peak of the parent process.
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

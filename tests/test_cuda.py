@@ -19,7 +19,7 @@ from sklearn_convkernel import (
     spectral_norm_bound,
 )
 from sklearn_convkernel._common.device import resolve_device
-from sklearn_convkernel.flow import _boosting, _storage
+from sklearn_convkernel.flow import _batches, _storage
 from tests.models import outputs, small_features
 from tests.references import relative_error
 from tests.simulated_cuda import simulated_cuda
@@ -46,6 +46,7 @@ MODELS = [
     BoostedExpmKernelRegressor(kernel=flat_products, **BOOSTED),
     BoostedExpmKernelClassifier(class_weight="balanced", solver="dual", **BOOSTED),
     BoostedExpmKernelClassifier(features=small_features(), solver="primal", **BOOSTED),
+    BoostedExpmKernelClassifier(augment=torch.fliplr, features=small_features(), max_iter=2),
     BoostedExpmKernelClassifier(preprocess=ZCATransformer(), features=MyrtleRandomFeatures()),
 ]
 
@@ -124,9 +125,9 @@ def test_features_never_leave_the_gpu(digits, n_components):
 
 
 def test_a_rounds_batches_are_solved_together(digits, work_on_card, monkeypatch):
-    counts, solve = [], _boosting.solve_together
+    counts, solve = [], _batches.solve_together
     monkeypatch.setattr(
-        _boosting, "solve_together", lambda *a: counts.append(len(a[0])) or solve(*a)
+        _batches, "solve_together", lambda *a: counts.append(len(a[0])) or solve(*a)
     )
     BoostedExpmKernelRegressor(batch_size=60, max_iter=2, early_stopping=False).fit(*digits)
     assert counts == [4, 4]

@@ -28,7 +28,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
     return torch.device(name)
 
 
-def float_dtype(array: np.ndarray) -> np.dtype:
+def float_dtype(array: Any) -> np.dtype:
     """The dtype of results: float64 for float64 input, float32 for all other input."""
     is_double = array.dtype.kind == "f" and array.dtype.itemsize >= 8
     return np.dtype(np.float64 if is_double else np.float32)
@@ -47,6 +47,13 @@ def to_tensor(array: Values, device: torch.device, dtype: DTypeLike) -> torch.Te
         stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
     )
     return torch.from_numpy(np.array(array, dtype, copy=None if shareable else True)).to(device)
+
+
+def empty(shape: tuple[int, ...], device: torch.device, dtype: DTypeLike) -> torch.Tensor:
+    """On the host NumPy allocates, since it asks for huge pages."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, dtype))
+    return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -12,6 +12,10 @@ _USUAL_CHANNEL_COUNTS = (1, 3, 4)
 _WIDEST_PIXEL = 32
 
 
+class Crops(np.ndarray):
+    """Checked images (n, channels, height, width), which need not have the size of those in fit."""
+
+
 def channels_first(
     samples: np.ndarray, image_shape: Sequence[int] | None, data_format: str
 ) -> np.ndarray:

@@ -40,6 +40,13 @@ def check_verbose(verbose: Any) -> None:
         check_choice("verbose", verbose, ("auto", True, False))
 
 
+def check_n_jobs(n_jobs: Any) -> None:
+    valid = n_jobs is None or (
+        isinstance(n_jobs, Integral) and not isinstance(n_jobs, bool) and n_jobs != 0
+    )
+    _report("n_jobs", n_jobs, valid, "None or a number of workers, with -1 for all", None)
+
+
 def check_transformer(name: str, value: Any) -> None:
     if isinstance(value, type) or not hasattr(value, "transform"):
         raise ValueError(f"{name} must be a transformer instance or None; got {value!r}.")

@@ -12,20 +12,24 @@ from sklearn.utils import check_array
 
 from .device import Values, float_dtype, resolve_device
 from .inputs import from_containers
+from .lazy import Samples
+
+_DEFAULTS = {"device": "auto", "verbose": "auto", "n_jobs": None}
 
 
 @dataclass(frozen=True)
 class Step:
-    """A transformer that follows its owner's `settings` wherever its own say "auto"."""
+    """A transformer that follows its owner's `settings` wherever its own are at their default."""
 
     transformer: Any
     settings: dict[str, Any]
 
-    def fit(self, X: np.ndarray, y: np.ndarray, seed: int) -> Any:
+    def fit(self, X: Samples, y: np.ndarray, seed: int) -> Any:
         """A fitted clone, seeded by the owner unless it has a seed of its own."""
         fitted = self._clone(seed, {})
         fitted.fit(self._input(X), y)
-        fitted.set_params(**dict.fromkeys(self._inherited(), "auto"))
+        own = self.transformer.get_params()
+        fitted.set_params(**{name: own[name] for name in self._inherited()})
         return fitted
 
     def fit_transform(self, X: np.ndarray, seed: int, **fallbacks: Any) -> np.ndarray:
@@ -33,7 +37,7 @@ class Step:
         with config_context(transform_output="default"):
             return _dense(self._clone(seed, fallbacks).fit_transform(self._input(X)), self._name())
 
-    def transform(self, X: np.ndarray) -> np.ndarray:
+    def transform(self, X: Samples) -> np.ndarray:
         with config_context(transform_output="default"):
             return _dense(self._configured().transform(self._input(X)), self._name())
 
@@ -41,7 +45,7 @@ class Step:
         """For a transformer that is also a kernel function."""
         return self._configured()(self._input(left), self._input(right))
 
-    def blocks(self, X: np.ndarray) -> Iterator[Values]:
+    def blocks(self, X: Samples) -> Iterator[Values]:
         """Flat features in blocks of columns. A transformer that cannot stream gives one block."""
         device = resolve_device(self.settings["device"])
         if device.type == "cuda" and self._is_ours() and hasattr(self.transformer, "iter_blocks"):
@@ -68,7 +72,8 @@ class Step:
         return {
             name: self.settings[setting]
             for name, value in self.transformer.get_params().items()
-            if (setting := name.rpartition("__")[2]) in self.settings and value == "auto"
+            if (setting := name.rpartition("__")[2]) in self.settings
+            and value == _DEFAULTS[setting] != self.settings[setting]
         }
 
     def _configured(self) -> Any:
@@ -84,15 +89,22 @@ class Step:
         }
         return copy.deepcopy(self.transformer, shared).set_params(**inherited)
 
-    def _input(self, X: np.ndarray) -> np.ndarray:
+    def _input(self, X: Samples) -> Samples:
         """Our own transformers convert integers a tile at a time, and so need no float copy."""
-        return X if self._is_ours() else _as_floats(X)
+        if reads_in_parts(self.transformer):
+            return X
+        return np.asarray(X) if self._is_ours() else _as_floats(np.asarray(X))
 
     def _is_ours(self) -> bool:
         return type(self.transformer).__module__ == "sklearn_convkernel"
 
     def _name(self) -> str:
         return f"returned by {type(self.transformer).__name__}"
+
+
+def reads_in_parts(transformer: Any) -> bool:
+    """Whether it takes `LazyRows` and `Crops`."""
+    return getattr(transformer, "_reads_in_parts", False)
 
 
 def checked_kernel(function: Callable[..., Any]) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:

@@ -3,16 +3,15 @@
 import os
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-import joblib  # type: ignore[import-untyped, unused-ignore]
+import joblib
 import numpy as np
 from sklearn.utils import Bunch
 
 from .._common.memory import threads_that_fit
-from .._common.parameters import check_choice, check_integer, check_verbose
+from .._common.parameters import check_choice, check_integer, check_n_jobs, check_verbose
 from .._common.progress import Verbose, progress
 from ._decoding import BYTES_PER_THREAD, decode_all
 from ._listing import composed, list_classes
@@ -191,9 +190,8 @@ def _check_target_names(value: Any) -> list[str]:
 
 
 def _count_threads(n_jobs: Any) -> int:
+    check_n_jobs(n_jobs)
     if n_jobs is None:
         return threads_that_fit(BYTES_PER_THREAD)
-    if not isinstance(n_jobs, Integral) or isinstance(n_jobs, bool) or n_jobs == 0:
-        raise ValueError(f"n_jobs must be None or an integer other than 0; got {n_jobs!r}.")
     # Not effective_n_jobs, which under Dask counts the cores of the whole cluster.
     return int(n_jobs) if int(n_jobs) > 0 else max(1, joblib.cpu_count() + 1 + int(n_jobs))

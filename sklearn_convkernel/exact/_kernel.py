@@ -7,16 +7,16 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import clone
 
+from .._common.checkpoint import open_folder
 from .._common.estimator import all_or_nothing, public
 from .._common.images import channels_first
 from .._common.memory import HOST, require_memory
 from .._common.parameters import check_choice
 from .._common.progress import Verbose
 from ..myrtle._base import BaseMyrtle
-from ._checkpoint import open_folder
 from ._gram import Gram
 from ._operands import ACTIVATIONS, stage_depths
-from ._pairs import Settings, load_backend
+from ._pairs import Settings
 
 
 @public
@@ -64,6 +64,9 @@ class MyrtleKernel(BaseMyrtle):
         other input, whatever the precision.
     device : str, default="auto"
         "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
+    n_jobs : int, default=None
+        Compute the tiles as joblib tasks on this many workers, such as those of a Dask cluster.
+        None works in this process, which already uses all its cores.
     verbose : bool or "auto", default="auto"
         Show a progress bar. "auto" does so for long work in a terminal or a notebook.
 
@@ -115,6 +118,7 @@ class MyrtleKernel(BaseMyrtle):
         backend: str = "auto",
         precision: str = "float32",
         device: str = "auto",
+        n_jobs: int | None = None,
         verbose: Verbose = "auto",
     ) -> None:
         self.architecture = architecture
@@ -128,6 +132,7 @@ class MyrtleKernel(BaseMyrtle):
         self.backend = backend
         self.precision = precision
         self.device = device
+        self.n_jobs = n_jobs
         self.verbose = verbose
 
     @all_or_nothing
@@ -172,6 +177,5 @@ class MyrtleKernel(BaseMyrtle):
             self.invariance_ and str(self.invariance_),
             str(self.precision),
         )
-        fused, device = self._choose_path()
         folder = open_folder(self.checkpoint_dir)
-        return Gram(settings, load_backend(fused, device), device, folder, self.verbose)
+        return Gram(settings, self.backend, self.device, folder, self.n_jobs, self.verbose)

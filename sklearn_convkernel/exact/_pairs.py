@@ -1,12 +1,11 @@
 """The kernel between two blocks of images, from the stages of their views."""
 
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -54,7 +53,7 @@ class Block:
     settings: Settings
     backend: Backend
     device: torch.device
-    bar: Any
+    advance: Callable[[int], object]
 
     def kernel(self, other: "Block", pairs: np.ndarray) -> torch.Tensor:
         """The values of the pairs (own index, other's index), in float64."""
@@ -67,11 +66,6 @@ class Block:
     def own_kernel(self) -> torch.Tensor:
         """K(x, x): 1, or 0 for a black image."""
         return self._lengths.sign()
-
-    @cached_property
-    def fingerprint(self) -> str:
-        header = f"{self.images.dtype.str}{self.images.shape}".encode()
-        return hashlib.sha256(header + self.images.tobytes()).hexdigest()
 
     @cached_property
     def _lengths(self) -> torch.Tensor:
@@ -102,7 +96,7 @@ class Block:
     def _run(self, left: Operand, right: Operand, pairs: np.ndarray) -> Iterator[torch.Tensor]:
         for part in self.backend.run_stages(left, right, pairs, self.settings.activation):
             yield part
-            self.bar.update(len(part))
+            self.advance(len(part))
 
     def _views(self) -> list[torch.Tensor]:
         settings = self.settings

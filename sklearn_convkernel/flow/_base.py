@@ -1,144 +1,134 @@
-"""What the boosted regressor and classifier share: their parameters, fitting and outputs."""
+"""The fit that the boosted regressor and classifier share."""
 
-from dataclasses import replace
-from typing import Any, ClassVar
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import is_classifier
+from sklearn.utils import check_array
 
-from .._common.device import float_dtype, full_precision, resolve_device, to_numpy, to_tensor
-from .._common.inputs import check_same_shape, from_containers, validate_samples
+from .._common.checkpoint import fingerprint, open_folder
+from .._common.device import full_precision, resolve_device, to_numpy, to_tensor
+from .._common.estimator import all_or_nothing
+from .._common.inputs import from_containers, validate_samples
+from .._common.lazy import Samples
 from .._common.memory import HOST, fits_with_room, require_memory
 from .._common.parameters import (
-    check_choice,
-    check_integer,
-    check_number,
-    check_transformer,
-    check_verbose,
     draw_seed,
 )
-from .._common.progress import Verbose
-from .._common.steps import Step, checked_kernel
+from .._common.steps import reads_in_parts
+from .._common.tasks import find_workers
+from ._augment import Augmenter
+from ._batches import BatchSolver, RemoteBatchSolver
 from ._boosting import Booster, Solution, plan_batches
-from ._feature_matrix import Compute, FeatureMatrix
-from ._holdout import check_cv_parameter, holdout_splits
-from ._kernels import FunctionKernel, Kernel, NamedKernel, StoredKernel, multiply, scale_gamma
+from ._feature_matrix import FeatureMatrix
+from ._holdout import holdout_splits
+from ._journal import Journal
+from ._kernels import scale_gamma
 from ._linear import dual_at_origin, primal_at_origin, primal_coefficients
-from ._problem import Problem
+from ._model import BoostedModel, learns
+from ._problem import Problem, Split
+from ._spaces import PrimalSpace, Space
 from ._storage import keep_features_if_worthwhile, named_kernel_space, user_kernel_space
+from ._warm_start import check_continues, join_paths, warm_start
 
-_KERNEL_NAMES = ("linear", "rbf", "laplacian", "poly", "precomputed")
-_VALUES_PER_CALL = 2**26
+_PROBE_ROWS = 16
 
 
-class BaseBoostedExpm(BaseEstimator):
+class Targets(NamedTuple):
+    """`y` as it was given, coded as columns, and a weight for each row."""
+
+    y: np.ndarray
+    columns: np.ndarray
+    weights: np.ndarray
+
+
+class BaseBoostedExpm(BoostedModel):
     """Learns a matrix of targets. Subclasses code `y` into it and decode the outputs."""
 
-    # With metadata routing on, take `groups` without being asked, as the group splitters do.
-    __metadata_request__fit: ClassVar = {"groups": True}
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Fit to samples `X` and their labels or targets `y`.
 
-    def __init__(
-        self,
-        *,
-        preprocess: Any = None,
-        features: Any = None,
-        kernel: Any = "linear",
-        gamma: float | str = "scale",
-        degree: int = 3,
-        coef0: float = 1.0,
-        flow_time: float | str = "auto",
-        learning_rate: float = 1.0,
-        batch_size: int = 2560,
-        coverage: float = 2 / 3,
-        max_iter: int = 100,
-        early_stopping: bool = True,
-        cv: Any = 5,
-        solver: str = "auto",
-        fit_intercept: bool = True,
-        device: str = "auto",
-        random_state: Any = None,
-        verbose: Verbose = "auto",
-    ) -> None:
-        self.preprocess = preprocess
-        self.features = features
-        self.kernel = kernel
-        self.gamma = gamma
-        self.degree = degree
-        self.coef0 = coef0
-        self.flow_time = flow_time
-        self.learning_rate = learning_rate
-        self.batch_size = batch_size
-        self.coverage = coverage
-        self.max_iter = max_iter
-        self.early_stopping = early_stopping
-        self.cv = cv
-        self.solver = solver
-        self.fit_intercept = fit_intercept
-        self.device = device
-        self.random_state = random_state
-        self.verbose = verbose
+        Samples with the same value in `groups`, such as tiles of one scene or copies of one
+        image, are held out together.
+        """
+        self._check_parameters()
+        is_warm = self.warm_start and hasattr(self, "coef_path_")
+        return self._fit(X, y, groups, copy.copy(self) if is_warm else None)
 
-    @property
-    def coef_(self) -> np.ndarray:
-        if self.solver_ != "primal":
-            raise AttributeError("coef_ needs the primal solver; this model has dual_coef_.")
-        return self._shape_like_targets(self.coef_path_[:, -1]).T
+    def _code_targets(self, y: Any, samples: np.ndarray) -> Targets:
+        raise NotImplementedError
 
-    @property
-    def dual_coef_(self) -> np.ndarray:
-        if self.solver_ != "dual":
-            raise AttributeError("dual_coef_ needs the dual solver; this model has coef_.")
-        return self._shape_like_targets(self.coef_path_[:, -1])
+    @all_or_nothing
+    def _fit(self, X: Any, y: Any, groups: Any, previous: Any) -> Self:
+        raw = self._validate_training_samples(X, y)
+        targets = self._code_targets(y, raw)
+        groups = _validate_groups(groups, len(raw))
+        device = resolve_device(self.device)
+        n_batches, batch_size = plan_batches(len(raw), self.batch_size, self.coverage)
+        require_memory(
+            8 * 8 * batch_size**2,
+            device,
+            f"Solving a batch of {batch_size:,} samples",
+            "Lower batch_size.",
+        )
+        has_rounds = n_batches > 1 or self.augment is not None
+        previous = previous if has_rounds else None
+        flow_time = None if self.flow_time == "auto" else float(self.flow_time)
+        if previous is not None:
+            check_continues(self, previous, raw)
+            flow_time = flow_time or previous.flow_time_
+        journal = self._open_journal(raw, targets, groups, previous)
+        self.seed_ = journal.seed
+        splits: list[Split] = []
+        if flow_time is None or (self.early_stopping and has_rounds):
+            splits = holdout_splits(
+                self.cv, raw, targets.y, groups, is_classifier(self), self.seed_
+            )
+        samples = self._fit_steps(raw, targets, previous)
 
-    @property
-    def intercept_(self) -> np.ndarray:
-        return self._shape_like_targets(self.intercept_path_)[-1]
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = self._is_precomputed()
-        tags.input_tags.three_d_array = not self._is_precomputed()
-        return tags
-
-    def _shape_like_targets(self, columns: np.ndarray) -> np.ndarray:
-        return columns
-
-    def _is_precomputed(self) -> bool:
-        return isinstance(self.kernel, str) and self.kernel == "precomputed"
-
-    def _check_parameters(self) -> None:
-        if isinstance(self.kernel, type) or not callable(self.kernel):
-            check_choice("kernel, unless it is a function,", self.kernel, _KERNEL_NAMES)
-        check_number("gamma", self.gamma, or_else="scale")
-        check_integer("degree", self.degree, 1)
-        check_number("coef0", self.coef0, allow_zero=True)
-        check_number("flow_time", self.flow_time, or_else="auto")
-        # Above 2, a round can leave a larger error than it found.
-        check_number("learning_rate", self.learning_rate, maximum=2)
-        check_integer("batch_size", self.batch_size, 4)
-        check_number("coverage", self.coverage, maximum=1)
-        check_integer("max_iter", self.max_iter, 1)
-        check_choice("early_stopping", self.early_stopping, (True, False))
-        check_cv_parameter(self.cv)
-        check_choice("solver", self.solver, ("auto", "dual", "primal"))
-        check_choice("fit_intercept", self.fit_intercept, (True, False))
-        check_verbose(self.verbose)
-        resolve_device(self.device)
-        if self.solver == "primal" and self.kernel != "linear":
-            raise ValueError("solver='primal' needs kernel='linear'. Use solver='auto'.")
-        for name in ("preprocess", "features"):
-            step = getattr(self, name)
-            if step is None:
-                continue
-            check_transformer(name, step)
-            if self._is_precomputed():
-                raise ValueError(f"With kernel='precomputed', X is the kernel: leave {name}=None.")
+        with full_precision(device):
+            space, features = self._space(samples, batch_size, has_rounds, device)
+            problem = Problem(
+                to_tensor(targets.columns, device, np.float64),
+                to_tensor(targets.weights, device, np.float64),
+                bool(self.fit_intercept),
+                is_classifier(self),
+            )
+            booster = Booster(
+                self._batch_solver(space, problem),
+                n_batches,
+                batch_size,
+                self.learning_rate,
+                self.max_iter,
+                self.early_stopping,
+                self._primal_dtype(space, problem, previous),
+                journal,
+                self.verbose,
+            )
+            if has_rounds:
+                if journal.folder:
+                    journal.begin(
+                        _probe(space, problem), f"{type(space).__name__} {booster.primal_dtype}"
+                    )
+                start = (
+                    None
+                    if previous is None
+                    else warm_start(previous, raw, booster.solver, self._batch_solver)
+                )
+                solution = booster.boost(flow_time, splits, start)
+            else:
+                solution = booster.solve_once(flow_time, splits)
+            is_primal = booster.primal_dtype is not None
+            del space, booster
+            self._store(solution, is_primal, features, previous)
+        if self.solver_ == "dual":
+            self._keep_samples(raw, samples)
+        return self
 
     def _validate_training_samples(self, X: Any, y: Any) -> np.ndarray:
-        self._check_parameters()
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
@@ -148,189 +138,133 @@ class BaseBoostedExpm(BaseEstimator):
             raise ValueError(f"A precomputed kernel must be square in fit; got {samples.shape}.")
         self.input_shape_ = samples.shape[1:]
         self.kernel_, self.degree_, self.coef0_ = self.kernel, self.degree, self.coef0
+        self.parameters_ = self._describe_parameters()
         return samples
 
-    def _fit(
-        self,
-        samples: np.ndarray,
-        y: np.ndarray,
-        targets: np.ndarray,
-        weights: np.ndarray,
-        groups: Any,
-        is_classification: bool,
-    ) -> None:
-        device, seed = resolve_device(self.device), draw_seed(self.random_state)
-        n_rows = len(samples)
-        n_batches, batch_size = plan_batches(n_rows, self.batch_size, self.coverage)
-        require_memory(
-            8 * 8 * batch_size**2,
-            device,
-            f"Solving a batch of {batch_size:,} samples",
-            "Lower batch_size.",
-        )
-        if groups is not None:
-            groups = check_array(
-                from_containers(groups), ensure_2d=False, dtype=None, input_name="groups"
-            )
-            if groups.shape != (n_rows,):
-                raise ValueError(f"groups must have shape ({n_rows},); got {groups.shape}.")
-        flow_time = None if self.flow_time == "auto" else float(self.flow_time)
-        splits = []
-        if flow_time is None or (self.early_stopping and n_batches > 1):
-            splits = holdout_splits(self.cv, samples, y, groups, is_classification, seed)
-        samples = self._fit_steps(samples, y, targets.shape[1], seed)
+    def _open_journal(
+        self, raw: np.ndarray, targets: Targets, groups: Any, previous: Any
+    ) -> Journal:
+        seed = draw_seed(self.random_state) if previous is None else previous.seed_
+        if (folder := open_folder(self.checkpoint_dir)) is None:
+            return Journal(None, None, seed)
+        arrays = [raw, targets.columns, targets.weights]
+        arrays += [] if groups is None else [np.unique(groups, return_inverse=True)[1]]
+        arrays += [] if previous is None else [previous.coef_path_]
+        return Journal(folder, (self.parameters_, *map(fingerprint, arrays)), seed)
 
-        with full_precision(device):
-            features = None
-            if callable(self.kernel) or self._is_precomputed():
-                kernel = self._kernel(samples, samples, device)
-                space = user_kernel_space(kernel, n_rows, device, _learns(self.kernel))
-            else:
-                features = self._training_features(samples, device)
-                features = keep_features_if_worthwhile(features, batch_size)
-                self.gamma_ = (
-                    scale_gamma(self.kernel, features)
-                    if self.gamma == "scale"
-                    else float(self.gamma)
-                )
-                kernel = self._named_kernel(features, features)
-                space = named_kernel_space(kernel, n_batches > 1, self.solver == "primal")
-            problem = Problem(
-                to_tensor(targets, device, np.float64),
-                to_tensor(weights, device, np.float64),
-                bool(self.fit_intercept),
-                is_classification,
-            )
-            solution = Booster(
-                space,
-                problem,
-                n_batches,
-                batch_size,
-                self.learning_rate,
-                self.max_iter,
-                self.early_stopping,
-                seed,
-                self.verbose,
-            ).fit(flow_time, splits)
-            del space
-            self._store(solution, samples, features)
-
-    def _fit_steps(
-        self, samples: np.ndarray, y: np.ndarray, n_outputs: int, seed: int
-    ) -> np.ndarray:
+    def _fit_steps(self, raw: np.ndarray, targets: Targets, previous: Any) -> Any:
         """Fit the nested estimators, and return the samples as `preprocess` leaves them."""
+
+        def fitted(name: str, samples: Callable[[], Samples]) -> Any:
+            if previous is not None:
+                return getattr(previous, f"{name}_")
+            return self._step(getattr(self, name)).fit(samples(), targets.y, self.seed_)
+
         self.preprocess_ = self.features_ = None
+        samples: Any = raw
         if self.preprocess is not None:
-            self.preprocess_ = self._step(self.preprocess).fit(samples, y, seed)
-            samples = self._step(self.preprocess_).transform(samples)
+            self.preprocess_ = fitted("preprocess", lambda: raw)
+            samples = self._preprocess(raw, self.features, in_parts=self.augment is not None)
         if self.features is not None:
-            self.features_ = self._step(self.features).fit(samples, y, seed)
+            self.features_ = fitted("features", lambda: samples)
             n_columns = getattr(self.features_, "n_features_out_", 0)
             require_memory(
-                2 * 8 * n_columns * (n_outputs + 1),
+                2 * 8 * n_columns * (targets.columns.shape[1] + 1),
                 HOST,
                 f"A model of {n_columns:,} features",
                 "Use fewer features.",
             )
-        if _learns(self.kernel):
-            self.kernel_ = self._step(self.kernel).fit(self._kernel_input(samples), y, seed)
+        if learns(self.kernel):
+            self.kernel_ = fitted("kernel", lambda: self._kernel_input(samples))
         return samples
 
+    def _space(
+        self, samples: Any, batch_size: int, has_rounds: bool, device: torch.device
+    ) -> tuple[Space, FeatureMatrix | None]:
+        if callable(self.kernel) or self._is_precomputed():
+            kernel = self._kernel(samples, samples, device)
+            return user_kernel_space(kernel, len(samples), device, learns(self.kernel)), None
+        features = self._training_features(samples, device)
+        if self.augment is None:
+            features = keep_features_if_worthwhile(features, batch_size)
+        self.gamma_ = (
+            scale_gamma(self.kernel, features) if self.gamma == "scale" else float(self.gamma)
+        )
+        if self.augment is None:
+            kernel = self._named_kernel(features, features)
+            return named_kernel_space(kernel, has_rounds, self.solver == "primal"), features
+        augment = Augmenter(
+            self.augment,
+            self.seed_,
+            getattr(self.features_, "image_shape", None),
+            getattr(self.features_, "data_format", "auto"),
+            reads_in_parts(self.features_),
+        )
+        return PrimalSpace(features, augment), features
+
+    def _batch_solver(self, space: Space, problem: Problem) -> BatchSolver:
+        """Batches are worth sending away only where each has features to compute."""
+        workers = find_workers(self.n_jobs)
+        if workers and isinstance(space, PrimalSpace) and space.features.compute is not None:
+            return RemoteBatchSolver(space, problem, workers, self.device)
+        return BatchSolver(space, problem)
+
+    def _is_primal(self, features: FeatureMatrix, n_values: int, previous: Any) -> bool:
+        """Whether to keep `n_values` coefficients for each feature."""
+        if self.kernel != "linear":
+            return False
+        if previous is not None:
+            return previous.solver_ == "primal"
+        if self.solver != "auto" or self.augment is not None:
+            return self.solver != "dual"
+        return fits_with_room(n_values * features.n_columns * features.own_dtype.itemsize, HOST)
+
+    def _primal_dtype(self, space: Space, problem: Problem, previous: Any) -> np.dtype | None:
+        """Where the rounds have primal coefficients, keeping those saves a pass of features."""
+        n_values = self.max_iter * problem.targets.shape[1]
+        if isinstance(space, PrimalSpace) and self._is_primal(space.features, n_values, previous):
+            return space.features.own_dtype
+        return None
+
     def _store(
-        self, solution: Solution, samples: np.ndarray, features: FeatureMatrix | None
+        self, solution: Solution, is_primal: bool, features: FeatureMatrix | None, previous: Any
     ) -> None:
-        if not (np.isfinite(solution.alphas).all() and np.isfinite(solution.intercepts).all()):
+        path, intercepts = solution.path, solution.intercepts
+        if not (np.isfinite(path).all() and np.isfinite(intercepts).all()):
             raise ValueError("The coefficients overflowed. Scale y down, or lower flow_time.")
         self.flow_time_ = solution.flow_time
-        self.n_iter_ = len(solution.intercepts)
         self.validation_scores_ = np.array(solution.validation_scores)
-        self.solver_ = "dual"
-        self.coef_path_, self.intercept_path_ = solution.alphas, solution.intercepts
-        if features is not None and self.kernel == "linear":
-            n_bytes = solution.intercepts.size * features.n_columns * features.own_dtype.itemsize
-            if self.solver == "primal" or (self.solver == "auto" and fits_with_room(n_bytes, HOST)):
-                self.solver_ = "primal"
-                self.coef_path_ = primal_coefficients(features, solution.alphas)
-                self.intercept_path_ -= primal_at_origin(features, self.coef_path_)
-            else:
-                self.intercept_path_ -= dual_at_origin(features, solution.alphas)
+        if features is not None and self.kernel == "linear" and len(intercepts):
+            if not is_primal and self._is_primal(features, intercepts.size, previous):
+                path, is_primal = primal_coefficients(features, path), True
+            intercepts -= (primal_at_origin if is_primal else dual_at_origin)(features, path)
+        self.solver_ = "primal" if is_primal else "dual"
+        if previous is not None:
+            self.solver_ = previous.solver_
+            path, intercepts = join_paths(previous, path, intercepts)
+        self.coef_path_, self.intercept_path_, self.n_iter_ = path, intercepts, len(intercepts)
+
+    def _keep_samples(self, raw: np.ndarray, samples: Samples) -> None:
+        self.X_fingerprint_ = fingerprint(raw)
         if self.features_ is None and hasattr(self.kernel_, "X_fit_"):
             self.X_fit_ = self.kernel_.X_fit_
-        elif self.solver_ == "dual" and not self._is_precomputed():
+        elif not self._is_precomputed():
             require_memory(
                 samples.nbytes, HOST, "The model's copy of the training samples", "Use fewer."
             )
-            self.X_fit_ = samples.copy()
-
-    def _outputs(self, X: Any, rounds: slice) -> np.ndarray:
-        """The outputs after the given rounds, of shape (samples, rounds, outputs)."""
-        check_is_fitted(self)
-        samples = validate_samples(self, X, reset=False)
-        dtype, device = float_dtype(samples), resolve_device(self.device)
-        if self.preprocess_ is not None:
-            samples = self._step(self.preprocess_).transform(samples)
-        elif self.features_ is None:
-            check_same_shape(self, samples.shape[1:], self.input_shape_)
-
-        rows, coefficients = np.arange(len(samples)), self.coef_path_[:, rounds]
-        with full_precision(device):
-            if self.kernel_ == "linear" and self.solver_ == "dual":
-                training_features = self._training_features(self.X_fit_, device)
-                coefficients = primal_coefficients(training_features, coefficients)
-            flat = to_tensor(
-                coefficients.reshape(len(coefficients), -1), device, coefficients.dtype
-            )
-            if self.kernel_ == "linear":
-                features = FeatureMatrix(samples, self._compute(), len(flat), device, self.verbose)
-                product = features.multiply(rows, flat)
-            else:
-                kernel = self._kernel(samples, getattr(self, "X_fit_", samples), device)
-                product = multiply(kernel, rows, flat, self.verbose)
-        outputs = to_numpy(product).reshape(len(rows), *coefficients.shape[1:])
-        outputs += self.intercept_path_[rounds]
-        if not np.abs(outputs).max() <= np.finfo(dtype).max:
-            raise ValueError(f"The predictions overflow {dtype}. Scale X as it was in fit.")
-        return outputs.astype(dtype)
-
-    def _step(self, transformer: Any) -> Step:
-        return Step(transformer, {"device": self.device, "verbose": self.verbose})
-
-    def _compute(self) -> Compute | None:
-        return None if self.features_ is None else self._step(self.features_).blocks
-
-    def _training_features(self, samples: np.ndarray, device: torch.device) -> FeatureMatrix:
-        compute, streams = self._compute(), hasattr(self.features_, "iter_blocks")
-        # An intercept, or a kernel of distances, makes the model blind to a shift of the features.
-        centre = self.kernel_ in ("rbf", "laplacian") or (
-            self.kernel_ == "linear" and self.fit_intercept
-        )
-        return FeatureMatrix.for_training(samples, compute, streams, centre, device, self.verbose)
-
-    def _named_kernel(self, features: FeatureMatrix, training: FeatureMatrix) -> NamedKernel:
-        return NamedKernel(self.kernel_, features, training, self.gamma_, self.degree_, self.coef0_)
-
-    def _kernel(self, samples: np.ndarray, training: np.ndarray, device: torch.device) -> Kernel:
-        """The kernel between preprocessed samples and preprocessed training samples."""
-        if self.kernel_ == "precomputed":
-            return StoredKernel(samples, device)
-        if not callable(self.kernel_):
-            training_features = self._training_features(training, device)
-            return self._named_kernel(
-                replace(training_features, samples=samples), training_features
-            )
-        right = self._kernel_input(training)
-        left = right if samples is training else self._kernel_input(samples)
-        if not _learns(self.kernel_):
-            return FunctionKernel(checked_kernel(self.kernel_), left, right, device)
-        # It tiles its own work, so large calls give it a true time estimate.
-        tile_shape = max(1, _VALUES_PER_CALL // len(right)), len(right)
-        function = checked_kernel(self._step(self.kernel_).call)
-        return FunctionKernel(function, left, right, device, tile_shape)
-
-    def _kernel_input(self, samples: np.ndarray) -> np.ndarray:
-        return samples if self.features_ is None else self._step(self.features_).transform(samples)
+            self.X_fit_ = np.array(samples, order="C")
 
 
-def _learns(kernel: Any) -> bool:
-    """Whether a kernel function is an estimator too, as `MyrtleKernel` is."""
-    return hasattr(kernel, "fit")
+def _validate_groups(groups: Any, n_rows: int) -> np.ndarray | None:
+    if groups is None:
+        return None
+    groups = check_array(from_containers(groups), ensure_2d=False, dtype=None, input_name="groups")
+    if groups.shape != (n_rows,):
+        raise ValueError(f"groups must have shape ({n_rows},); got {groups.shape}.")
+    return groups
+
+
+def _probe(space: Space, problem: Problem) -> np.ndarray:
+    """The kernel of the first few samples, as the first round would see them."""
+    rows = np.arange(min(_PROBE_ROWS, len(problem.targets)))
+    return to_numpy(space.visit(rows, problem.targets.new_zeros(space.n_coefficients, 1), 0).gram)

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._common.device import to_numpy
-from .._common.memory import HOST, gpu_tile_bytes, require_memory, spans
+from .._common.checkpoint import fingerprint
+from .._common.device import to_numpy, to_tensor
+from .._common.memory import HOST, require_memory, spans
 from .._common.progress import Verbose, progress
-from ._batch_flow import solve_together
+from ._batches import BatchSolver, Model
 from ._flow_time import score_flow_times
+from ._journal import Journal
 from ._problem import Problem, Split
 from ._spaces import Space
 
@@ -28,18 +30,20 @@ _MOST_PILOT_ROWS = 2000
 
 
 class Solution(NamedTuple):
-    """The model after each round: alphas (rows, rounds, outputs), intercepts (rounds, outputs)."""
+    """The model after each new round: a path (rows or features, rounds, outputs) and intercepts."""
 
-    alphas: np.ndarray
+    path: np.ndarray
     intercepts: np.ndarray
     flow_time: float
     validation_scores: list[float]
 
 
-class _Round(NamedTuple):
-    alpha: torch.Tensor
-    coefficients: torch.Tensor
-    intercept: torch.Tensor
+class Start(NamedTuple):
+    """Where rounds go on from: what solves them, and its model after `n_rounds` rounds."""
+
+    solver: BatchSolver
+    model: Model
+    n_rounds: int
 
 
 def plan_batches(n_rows: int, batch_size: int, coverage: float) -> tuple[int, int]:
@@ -52,43 +56,64 @@ def plan_batches(n_rows: int, batch_size: int, coverage: float) -> tuple[int, in
 
 @dataclass(frozen=True)
 class Booster:
-    """Fits `problem` in `space`, in rounds of `n_batches` batches of `batch_size` rows."""
+    """Fits in rounds of `n_batches` batches of `batch_size` rows.
 
-    space: Space
-    problem: Problem
+    The path is of dual coefficients or, given a `primal_dtype`, of the space's own.
+    """
+
+    solver: BatchSolver
     n_batches: int
     batch_size: int
     learning_rate: float
     max_iter: int
     early_stopping: bool
-    seed: int
+    primal_dtype: np.dtype | None
+    journal: Journal
     verbose: Verbose
 
-    def fit(self, flow_time: float | None, splits: Sequence[Split]) -> Solution:
+    @property
+    def space(self) -> Space:
+        return self.solver.space
+
+    @property
+    def problem(self) -> Problem:
+        return self.solver.problem
+
+    def boost(
+        self, flow_time: float | None, splits: Sequence[Split], start: Start | None
+    ) -> Solution:
         """Settle the time, if None, and the rounds on `splits`; then learn from all the rows."""
-        rows = np.arange(len(self.problem.targets))
-        if self.n_batches == 1:
-            return self._solve_once(rows, flow_time, splits)
-        splits = _enough_splits(splits)
+        rows, splits = np.arange(len(self.problem.targets)), _enough_splits(splits)
         if flow_time is None:
-            flow_time = self._time_per_round(rows, splits)
+            saved = self.journal.load(entry := f"flow time on {_names(splits)}")
+            flow_time = float(saved[0] if saved else self._time_per_round(rows, splits))
+            self.journal.save(entry, [flow_time])
         n_rounds, scores = self.max_iter, []
         if self.early_stopping and splits:
             scores = self._validate(splits, flow_time)
             n_rounds = self.problem.choose(scores) + 1
-        shape = len(rows), n_rounds, self.problem.targets.shape[1]
-        require_memory(
-            8 * math.prod(shape), HOST, f"The models of {n_rounds:,} rounds", "Lower max_iter."
-        )
-        alphas, intercepts = np.empty(shape), np.empty(shape[1:])
-        with progress(None, "Boosting", self.verbose, n_rounds * self.n_batches) as bar:
-            for done, model in enumerate(islice(self._rounds(rows, flow_time, bar), n_rounds)):
-                alphas[:, done], intercepts[done] = to_numpy(model.alpha), to_numpy(model.intercept)
-        return Solution(alphas, intercepts, flow_time, scores)
+        start = start or Start(self.solver, self._first_model(rows), 0)
+        n_rounds = max(0, n_rounds - start.n_rounds)
 
-    def _solve_once(
-        self, rows: np.ndarray, flow_time: float | None, splits: Sequence[Split]
-    ) -> Solution:
+        is_primal, dtype = self.primal_dtype is not None, np.dtype(self.primal_dtype)
+        n_kept = self.space.n_coefficients if is_primal else len(rows)
+        shape = n_kept, n_rounds, self.problem.targets.shape[1]
+        require_memory(
+            dtype.itemsize * math.prod(shape),
+            HOST,
+            f"The models of {n_rounds:,} rounds",
+            "Lower max_iter.",
+        )
+        path, intercepts = np.empty(shape, dtype), np.empty(shape[1:])
+        with progress(None, "Boosting", self.verbose, n_rounds * self.n_batches) as bar:
+            models = self._journaled_rounds(rows, flow_time, start, bar)
+            for done, model in enumerate(islice(models, n_rounds)):
+                path[:, done] = to_numpy(model.coefficients if is_primal else model.alpha)
+                intercepts[done] = to_numpy(model.intercept)
+        return Solution(path, intercepts, flow_time, scores)
+
+    def solve_once(self, flow_time: float | None, splits: Sequence[Split]) -> Solution:
+        rows = np.arange(len(self.problem.targets))
         gram = self.space.gram(rows)
         scores: list[float] = []
         if flow_time is None:
@@ -101,7 +126,7 @@ class Booster:
     def _time_per_round(self, rows: np.ndarray, splits: Sequence[Split]) -> float:
         """Find the best time for one batch, and spread it over the rounds."""
         # Taken in one random order, the batches of different splits share most of their rows.
-        order = np.random.RandomState(self.seed).permutation(rows)
+        order = np.random.RandomState(self.journal.seed).permutation(rows)
         pilots = [
             (
                 order[np.isin(order, train)][: self.batch_size],
@@ -123,69 +148,87 @@ class Booster:
         return times[np.argmax(scores) if scores else 0] / (share * n_rounds)
 
     def _validate(self, splits: Sequence[Split], flow_time: float) -> list[float]:
-        def held_out_moments(split: Split, bar: Any) -> Iterator[torch.Tensor]:
-            train, held_out = split
-            for model in self._rounds(train, flow_time, bar):
-                predictions = self.space.outputs(held_out, model.coefficients) + model.intercept
-                yield self.problem.moments(predictions, split)
-
+        # Two entries take turns, so that one is whole whenever the process is killed.
+        entries = [f"validation {turn} at {flow_time} on {_names(splits)}" for turn in range(2)]
         scores: list[float] = []
-        most_solves = self.max_iter * self.n_batches * len(splits)
+        models = [self._first_model(train) for train, _ in splits]
+        for saved in map(self.journal.load, entries):
+            if saved and len(saved[0]) > len(scores):
+                scores, models = saved[0].tolist(), self._models(saved[1:])
+
+        most_solves = (self.max_iter - len(scores)) * self.n_batches * len(splits)
         with progress(None, "Finding the best round", self.verbose, most_solves) as bar:
-            in_step = zip(*(held_out_moments(split, bar) for split in splits), strict=True)
-            for moments in islice(in_step, self.max_iter):
+            runs = [
+                self._rounds(train, flow_time, Start(self.solver, model, len(scores)), bar)
+                for (train, _), model in zip(splits, models, strict=True)
+            ]
+            while len(scores) < self.max_iter and not _has_stalled(scores):
+                models = [next(run) for run in runs]
+                moments = [
+                    self.problem.moments(self.solver.predict(split[1], model), split)
+                    for split, model in zip(splits, models, strict=True)
+                ]
                 scores.append(self.problem.score(torch.stack(moments).sum(dim=0)))
-                earlier, recent = scores[:-_PATIENCE], scores[-_PATIENCE:]
-                if earlier and max(recent) < max(earlier) + _LEAST_GAIN:
-                    break
+                self.journal.save(entries[len(scores) % 2], [scores, *chain(*models)])
         return scores
 
-    def _rounds(self, rows: np.ndarray, flow_time: float, bar: Any) -> Iterator[_Round]:
-        """The model of `rows` after each round, without end."""
-        targets = self.problem.targets
+    def _journaled_rounds(
+        self, rows: np.ndarray, flow_time: float, start: Start, bar: Any
+    ) -> Iterator[Model]:
+        while saved := self.journal.load(f"round {start.n_rounds} at {flow_time}"):
+            start = Start(start.solver, self._models(saved)[0], start.n_rounds + 1)
+            bar.total -= self.n_batches
+            yield start.model
+        for index, model in enumerate(self._rounds(rows, flow_time, start, bar), start.n_rounds):
+            self.journal.save(f"round {index} at {flow_time}", model)
+            yield model
+
+    def _rounds(
+        self, rows: np.ndarray, flow_time: float, start: Start, bar: Any
+    ) -> Iterator[Model]:
+        """The model of `rows` after each further round, without end."""
+        solver, model, n_done = start
+        for index, batches in enumerate(islice(self._draws(rows), n_done, None), n_done):
+            rate = self.learning_rate / len(batches)
+            alpha, coefficients, intercept = (part.clone() for part in model)
+            for batch, change in zip(
+                batches, solver.solve(batches, model, flow_time, index), strict=True
+            ):
+                alpha[batch] += rate * change.alpha
+                coefficients.add_(change.coefficients, alpha=rate)
+                intercept += rate * change.intercept
+                bar.update()
+            model = Model(alpha, coefficients, intercept)
+            yield model
+
+    def _draws(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Each round's batches of `rows`."""
         # On a part of the rows the batches shrink with it, so that a round gets just as far.
-        size = max(1, self.batch_size * len(rows) // len(targets))
+        size = max(1, self.batch_size * len(rows) // len(self.problem.targets))
         n_batches = min(self.n_batches, len(rows))
-        rate = self.learning_rate / n_batches
-        random = np.random.RandomState(self.seed)
-        visits = np.zeros(len(rows))
-        model = _Round(
-            torch.zeros_like(targets),
-            targets.new_zeros(self.space.n_coefficients, targets.shape[1]),
-            self.problem.baseline(rows),
-        )
+        random, visits = np.random.RandomState(self.journal.seed), np.zeros(len(rows))
         while True:
             places = _least_visited(visits, n_batches * size, random)
             visits[places] += 1
-            drawn = rows[places]
-            step, intercept = torch.zeros_like(targets), model.intercept
-            batches = np.sort(drawn.reshape(n_batches, size))
-            for batch, (alpha, offset) in zip(
-                batches, self._solve(batches, model, flow_time), strict=True
-            ):
-                step[batch] = rate * alpha
-                intercept = intercept + rate * offset
-                bar.update()
-            coefficients = model.coefficients + self.space.lift(np.sort(drawn), step)
-            model = _Round(model.alpha + step, coefficients, intercept)
-            yield model
+            yield np.sort(rows[places].reshape(n_batches, size))
 
-    def _solve(
-        self, batches: np.ndarray, model: _Round, flow_time: float
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each batch's coefficients and intercepts for the residuals of `model`."""
-        device = self.problem.targets.device
-        # A batch's matrix is held about four times, in float64.
-        together = (
-            1 if device.type == "cpu" else gpu_tile_bytes(device) // (32 * len(batches[0]) ** 2)
-        )
-        for part in spans(len(batches), together):
-            flows, residuals = [], []
-            for batch in batches[part]:
-                gram, outputs = self.space.gram_and_outputs(batch, model.coefficients)
-                flows.append(self.problem.flow(gram, batch))
-                residuals.append(self.problem.targets[batch] - outputs - model.intercept)
-            yield from solve_together(flows, residuals, flow_time)
+    def _first_model(self, rows: np.ndarray) -> Model:
+        targets = self.problem.targets
+        coefficients = targets.new_zeros(self.space.n_coefficients, targets.shape[1])
+        return Model(torch.zeros_like(targets), coefficients, self.problem.baseline(rows))
+
+    def _models(self, arrays: list[np.ndarray]) -> list[Model]:
+        parts = [to_tensor(array, self.problem.targets.device, np.float64) for array in arrays]
+        return [Model(*parts[span]) for span in spans(len(parts), len(Model._fields))]
+
+
+def _names(splits: Sequence[Split]) -> list[str]:
+    return [fingerprint(part) for part in chain(*splits)]
+
+
+def _has_stalled(scores: list[float]) -> bool:
+    earlier, recent = scores[:-_PATIENCE], scores[-_PATIENCE:]
+    return bool(earlier) and max(recent) < max(earlier) + _LEAST_GAIN
 
 
 def _enough_splits(splits: Sequence[Split]) -> Sequence[Split]:

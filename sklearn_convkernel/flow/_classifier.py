@@ -1,7 +1,8 @@
 """The BoostedExpmKernelClassifier estimator."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -9,12 +10,12 @@ from sklearn.utils import assert_all_finite, check_consistent_length, column_or_
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from .._common.estimator import all_or_nothing, public
+from .._common.estimator import public
 from .._common.inputs import from_containers
 from .._common.memory import HOST, require_memory
 from .._common.parameters import check_choice, check_number
 from .._common.progress import Verbose
-from ._base import BaseBoostedExpm
+from ._base import BaseBoostedExpm, Targets
 
 
 @public
@@ -54,6 +55,7 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
         self,
         *,
         preprocess: Any = None,
+        augment: Callable[..., Any] | None = None,
         features: Any = None,
         kernel: Any = "linear",
         gamma: float | str = "scale",
@@ -69,12 +71,16 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
         solver: str = "auto",
         fit_intercept: bool = True,
         class_weight: Mapping[Any, float] | str | None = None,
+        warm_start: bool = False,
+        checkpoint_dir: str | os.PathLike | None = None,
         device: str = "auto",
+        n_jobs: int | None = None,
         random_state: Any = None,
         verbose: Verbose = "auto",
     ) -> None:
         super().__init__(
             preprocess=preprocess,
+            augment=augment,
             features=features,
             kernel=kernel,
             gamma=gamma,
@@ -89,20 +95,29 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
             cv=cv,
             solver=solver,
             fit_intercept=fit_intercept,
+            warm_start=warm_start,
+            checkpoint_dir=checkpoint_dir,
             device=device,
+            n_jobs=n_jobs,
             random_state=random_state,
             verbose=verbose,
         )
         self.class_weight = class_weight
 
-    @all_or_nothing
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Fit to samples `X` and their labels `y`.
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The output per class; for two classes, one that is positive for `classes_[1]`."""
+        outputs = self._outputs(X, slice(-1, None))[:, 0]
+        return outputs[:, 0] if len(self.classes_) == 2 else outputs
 
-        Samples with the same value in `groups`, such as tiles of one scene or copies of one
-        image, are held out together.
-        """
-        samples = self._validate_training_samples(X, y)
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the labels of `X`."""
+        return self._decode(self._outputs(X, slice(-1, None))[:, 0])
+
+    def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
+        """Yield the labels predicted after each round. The features of `X` are computed once."""
+        return map(self._decode, self._outputs(X, slice(None)).swapaxes(0, 1))
+
+    def _code_targets(self, y: Any, samples: np.ndarray) -> Targets:
         y = column_or_1d(from_containers(y), warn=True)
         assert_all_finite(y, input_name="y")
         check_consistent_length(samples, y)
@@ -121,23 +136,7 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
         # Two classes need one column, which is positive for the second.
         coded_classes = [1] if n_classes == 2 else np.arange(n_classes)
         targets = np.where(codes[:, None] == coded_classes, 1.0, -1.0)
-        self._fit(
-            samples, y, targets, self._class_weights(y)[codes], groups, is_classification=True
-        )
-        return self
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """The output per class; for two classes, one that is positive for `classes_[1]`."""
-        outputs = self._outputs(X, slice(-1, None))[:, 0]
-        return outputs[:, 0] if len(self.classes_) == 2 else outputs
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the labels of `X`."""
-        return self._decode(self._outputs(X, slice(-1, None))[:, 0])
-
-    def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
-        """Yield the labels predicted after each round. The features of `X` are computed once."""
-        return map(self._decode, self._outputs(X, slice(None)).swapaxes(0, 1))
+        return Targets(y, targets, self._class_weights(y)[codes])
 
     def _decode(self, outputs: np.ndarray) -> np.ndarray:
         binary = len(self.classes_) == 2

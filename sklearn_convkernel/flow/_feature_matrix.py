@@ -8,12 +8,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from .._common.device import Values, float_dtype, to_tensor, torch_dtype
+from .._common.device import Values, empty, float_dtype, to_tensor, torch_dtype
 from .._common.inputs import from_containers
+from .._common.lazy import LazyRows, Samples, rows_per_part
 from .._common.memory import HOST, band_values, fits_with_room, spans
 from .._common.progress import Verbose, progress
 
-Compute = Callable[[np.ndarray], Iterable[Values]]
+Compute = Callable[[Samples], Iterable[Values]]
 
 _COLUMNS_PER_BLOCK = 2048
 # Each pass over a set of rows has its own start-up cost, such as redrawing the weights.
@@ -46,7 +47,7 @@ class FeatureMatrix:
     @classmethod
     def for_training(
         cls,
-        samples: np.ndarray,
+        samples: Samples,
         compute: Compute | None,
         streams: bool,
         centre: bool,
@@ -60,7 +61,9 @@ class FeatureMatrix:
         """
         probe = samples[:: max(1, len(samples) // _PROBE_ROWS)][:_PROBE_ROWS]
         blocks = (
-            map(from_containers, compute(probe)) if compute else [probe.reshape(len(probe), -1)]
+            map(from_containers, compute(probe))
+            if compute
+            else [np.reshape(probe, (len(probe), -1))]
         )
         mean = np.concatenate(
             [block.mean(axis=0, dtype=np.float64).astype(float_dtype(block)) for block in blocks]
@@ -88,9 +91,10 @@ class FeatureMatrix:
         shape = len(self), self.n_columns
         n_bytes = math.prod(shape) * self.own_dtype.itemsize
         where = self.device if fits_with_room(2 * n_bytes, self.device) else HOST
-        features = torch.empty(shape, dtype=torch_dtype(self.own_dtype), device=where)
-        for columns, values in self._raw_blocks(slice(None)):
-            features[:, columns] = to_tensor(values, where, self.own_dtype)
+        features = empty(shape, where, self.own_dtype)
+        for rows in spans(len(self), self._rows_per_pass()):
+            for columns, values in self._raw_blocks(rows):
+                features[rows, columns] = to_tensor(values, where, self.own_dtype)
         if where == HOST:
             # NumPy gathers rows faster.
             return replace(self, samples=features.numpy(), compute=None)
@@ -141,8 +145,13 @@ class FeatureMatrix:
             yield slice(start, start + values.shape[1]), values
             start += values.shape[1]
 
+    def _rows_per_pass(self) -> int:
+        """Lazy samples, if few enough, are computed once for all the blocks of a pass."""
+        is_lazy = isinstance(self.samples, LazyRows)
+        return min(_ROWS_PER_PASS, rows_per_part(self.samples)) if is_lazy else _ROWS_PER_PASS
+
     def _passes(self, rows: np.ndarray) -> Iterator[tuple[slice, slice, torch.Tensor]]:
-        parts = spans(len(rows), _ROWS_PER_PASS)
+        parts = spans(len(rows), self._rows_per_pass())
         for part in progress(parts, "All samples", len(parts) > 1 and self.verbose):
             for columns, block in self.blocks(rows[part]):
                 yield part, columns, block

@@ -27,6 +27,9 @@ class Problem(NamedTuple):
     def subset(self, rows: np.ndarray) -> "Problem":
         return self._replace(targets=self.targets[rows], weights=self.weights[rows])
 
+    def to(self, device: torch.device) -> "Problem":
+        return self._replace(targets=self.targets.to(device), weights=self.weights.to(device))
+
     def flow(self, gram: torch.Tensor, rows: np.ndarray) -> BatchFlow:
         return BatchFlow(gram, self.weights[rows], self.fit_intercept)
 

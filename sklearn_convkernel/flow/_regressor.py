@@ -1,15 +1,15 @@
 """The BoostedExpmKernelRegressor estimator."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length
 
-from .._common.estimator import all_or_nothing, public
+from .._common.estimator import public
 from .._common.inputs import from_containers
-from ._base import BaseBoostedExpm
+from ._base import BaseBoostedExpm, Targets
 
 
 @public
@@ -20,15 +20,21 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
     coefficients `K^-1 (I - exp(-t K)) y`. A short time regularises, as a ridge of about `1 / t`
     would. Data that fits in one batch takes one such solve. For more data, each round solves
     several disjoint batches for the present residuals and adds their mean to the model.
+    `y` has shape (n_samples,) or (n_samples, n_outputs).
 
     Parameters
     ----------
     preprocess : transformer, default=None
         Fitted on `X` and applied to it first.
+    augment : callable, default=None
+        A random change of one float image `(channels, height, width)`, such as a torchvision v2
+        transform. It acts after `preprocess`, on training images only, anew in each round, and is
+        seeded by `random_state`. Before `MyrtleRandomFeatures` it may crop.
+        It needs the linear kernel.
     features : transformer, default=None
-        Fitted and applied second. If it has `iter_blocks`, as `MyrtleRandomFeatures` has, the
+        Fitted and applied last. If it has `iter_blocks`, as `MyrtleRandomFeatures` has, the
         matrix of features need never exist. Both transformers are cloned, and follow this
-        estimator's `random_state`, `device` and `verbose` unless they set their own.
+        estimator's `random_state`, `device`, `n_jobs` and `verbose` unless they set their own.
     kernel : str or callable, default="linear"
         "linear", "rbf", "laplacian" or "poly", on the flattened output of the steps above;
         a `MyrtleKernel`, of which a clone is fitted; a function `kernel(X, Y)` that returns a Gram
@@ -62,10 +68,18 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
         "auto" is primal for the linear kernel, if its coefficients fit in memory.
     fit_intercept : bool, default=True
         Fit an intercept, which is not regularised.
+    warm_start : bool, default=False
+        Keep the fitted steps and rounds, and add rounds up to `max_iter` in all. Data of one
+        batch, without `augment`, has no rounds and is fitted anew.
+    checkpoint_dir : str or path, default=None
+        A folder in which finished rounds are kept. The same fit then goes on from the last one.
     device : str, default="auto"
         "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
+    n_jobs : int, default=None
+        Run feature blocks, kernel tiles and batches as joblib tasks on this many workers, such as
+        those of a Dask cluster. None works in this process, which already uses all its cores.
     random_state : int, RandomState instance or None, default=None
-        Seeds the batches and the hold-outs.
+        Seeds the batches, the hold-outs and the augmentation.
     verbose : bool or "auto", default="auto"
         Show progress bars. "auto" does so for long work in a terminal or a notebook.
 
@@ -91,6 +105,8 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
         What the parameters of these names came to.
     preprocess_, features_ : transformer or None
         The fitted clones.
+    seed_, parameters_, X_fingerprint_
+        What a warm start needs to know of this fit.
     n_features_in_ : int
         The number of values in a sample.
 
@@ -108,21 +124,6 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
     True
     """
 
-    @all_or_nothing
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Fit to samples `X` and targets `y` of shape (n_samples,) or (n_samples, n_outputs).
-
-        Samples with the same value in `groups`, such as tiles of one scene or copies of one
-        image, are held out together.
-        """
-        samples = self._validate_training_samples(X, y)
-        y = check_array(from_containers(y), ensure_2d=False, dtype=np.float64, input_name="y")
-        check_consistent_length(samples, y)
-        self.target_ndim_ = y.ndim
-        targets = y.reshape(len(y), -1)
-        self._fit(samples, y, targets, np.ones(len(y)), groups, is_classification=False)
-        return self
-
     def predict(self, X: Any) -> np.ndarray:
         """Predict the targets of `X`."""
         outputs = self._outputs(X, slice(-1, None))
@@ -132,5 +133,11 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
         """Yield the predictions after each round. The features of `X` are computed once."""
         return map(self._shape_like_targets, self._outputs(X, slice(None)).swapaxes(0, 1))
 
+    def _code_targets(self, y: Any, samples: np.ndarray) -> Targets:
+        y = check_array(from_containers(y), ensure_2d=False, dtype=np.float64, input_name="y")
+        check_consistent_length(samples, y)
+        self.target_shape_ = y.shape[1:]
+        return Targets(y, y.reshape(len(y), -1), np.ones(len(y)))
+
     def _shape_like_targets(self, columns: np.ndarray) -> np.ndarray:
-        return columns[:, 0] if self.target_ndim_ == 1 else columns
+        return columns if self.target_shape_ else columns[:, 0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.linalg import norm
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -14,8 +15,9 @@ from sklearn.utils.validation import check_is_fitted
 from .._common.device import resolve_device
 from .._common.images import DATA_FORMATS, channels_first
 from .._common.inputs import check_same_shape, validate_samples
-from .._common.memory import TILE_VALUES, spans
-from .._common.parameters import check_choice, check_number, check_verbose
+from .._common.lazy import LazyRows, Samples, rows_per_part
+from .._common.memory import spans
+from .._common.parameters import check_choice, check_n_jobs, check_number, check_verbose
 from .._common.progress import Verbose
 from ._layout import resolve_layout
 from ._views import INVARIANCES
@@ -30,6 +32,7 @@ class BaseMyrtle(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     backend: str
     precision: str
     device: str
+    n_jobs: int | None
     verbose: Verbose
     n_features_out_: int
 
@@ -48,13 +51,15 @@ class BaseMyrtle(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         check_number("bias", self.bias, allow_zero=True)
         check_choice("invariance", self.invariance, INVARIANCES)
         check_choice("data_format", self.data_format, DATA_FORMATS)
+        check_n_jobs(self.n_jobs)
         check_verbose(self.verbose)
         self._choose_path()
-        samples = validate_samples(self, X, reset=True)
+        is_lazy = isinstance(X, LazyRows)
+        samples = validate_samples(self, np.asarray(X[:1]) if is_lazy else X, reset=True)
         self.input_shape_ = samples.shape[1:]
         self.image_shape_ = channels_first(samples, self.image_shape, self.data_format).shape[1:]
         self.layout_ = resolve_layout(self.architecture, self.image_shape_[1:], for_small_images)
-        self.bias_ = float(self.bias) * _root_mean_square(samples)
+        self.bias_ = float(self.bias) * _root_mean_square(X if is_lazy else samples)
         self.invariance_ = self.invariance
         return samples
 
@@ -69,31 +74,33 @@ class BaseMyrtle(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         return images
 
     def _choose_path(self) -> tuple[bool, torch.device]:
-        """Whether to run a fused kernel, and where."""
-        check_choice("backend", self.backend, ("auto", "torch", "fused"))
-        check_choice("precision", self.precision, ("float32", "float64"))
-        device = resolve_device(self.device)
-        if self.backend != "fused":
-            # The CUDA kernels have yet to pass on a real card, so they must be asked for.
-            return (self.backend, self.precision, device.type) == ("auto", "float32", "cpu"), device
-        if self.precision != "float32":
-            raise ValueError(
-                "backend='fused' runs in float32. Use backend='auto' with precision='float64'."
-            )
-        if device.type == "cuda" and find_spec("triton") is None:
-            raise ModuleNotFoundError(
-                "backend='fused' on CUDA needs Triton, which torch's CUDA builds for Linux bring. "
-                "Use backend='auto', or device='cpu'."
-            )
-        return True, device
+        return choose_path(self.backend, self.precision, self.device)
 
 
-def _root_mean_square(samples: np.ndarray) -> float:
-    peak = max(abs(float(samples.min())), abs(float(samples.max())))
-    if peak == 0:
-        return 0.0
-    squares = sum(
-        np.square(samples[rows].astype(np.float64) / peak).sum()
-        for rows in spans(len(samples), TILE_VALUES // samples[0].size)
-    )
-    return peak * math.sqrt(squares / samples.size)
+def choose_path(backend: str, precision: str, device_name: str) -> tuple[bool, torch.device]:
+    """Whether to run a fused kernel, and where."""
+    check_choice("backend", backend, ("auto", "torch", "fused"))
+    check_choice("precision", precision, ("float32", "float64"))
+    device = resolve_device(device_name)
+    if backend != "fused":
+        # The CUDA kernels have yet to pass on a real card, so they must be asked for.
+        return (backend, precision, device.type) == ("auto", "float32", "cpu"), device
+    if precision != "float32":
+        raise ValueError(
+            "backend='fused' runs in float32. Use backend='auto' with precision='float64'."
+        )
+    if device.type == "cuda" and find_spec("triton") is None:
+        raise ModuleNotFoundError(
+            "backend='fused' on CUDA needs Triton, which torch's CUDA builds for Linux bring. "
+            "Use backend='auto', or device='cpu'."
+        )
+    return True, device
+
+
+def _root_mean_square(samples: Samples) -> float:
+    """In one pass, and with no square that could overflow."""
+    length = 0.0
+    for rows in spans(len(samples), rows_per_part(samples) // 8):
+        values = np.asarray(samples[rows]).astype(np.float64, order="C").ravel()
+        length = math.hypot(length, norm(values, check_finite=False))
+    return length / math.sqrt(math.prod(samples.shape))

@@ -8,9 +8,18 @@ import numpy as np
 import torch
 from sklearn.utils.validation import check_is_fitted
 
-from .._common.device import Values, float_dtype, to_numpy, to_tensor, torch_dtype
+from .._common.device import (
+    Values,
+    empty,
+    float_dtype,
+    give_back_gpu_memory,
+    to_numpy,
+    to_tensor,
+)
 from .._common.estimator import all_or_nothing, public
-from .._common.memory import HOST, TILE_VALUES, gpu_tile_bytes, require_memory, spans
+from .._common.images import Crops
+from .._common.lazy import LazyRows, Samples
+from .._common.memory import HOST, TILE_VALUES, require_memory, spans
 from .._common.parameters import (
     check_choice,
     check_integer,
@@ -19,9 +28,11 @@ from .._common.parameters import (
 )
 from .._common.progress import Verbose, progress
 from .._common.steps import Step
+from .._common.tasks import find_workers
 from ._base import BaseMyrtle
 from ._layout import Layer, trace_layers
 from ._network_features import Backend, load_backend, network_features
+from ._tiles import plan_tiles
 from ._weights import draw_filters
 
 # The same for any number of images, so that the blocks of two sets of images line up.
@@ -73,6 +84,9 @@ class MyrtleRandomFeatures(BaseMyrtle):
         for all other input, whatever the precision.
     device : str, default="auto"
         "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
+    n_jobs : int, default=None
+        Compute the blocks as joblib tasks on this many workers, such as those of a Dask cluster.
+        None works in this process, which already uses all its cores.
     random_state : int, RandomState instance or None, default=None
         Seeds the weights.
     verbose : bool or "auto", default="auto"
@@ -117,6 +131,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
     [(10, 4096), (10, 904)]
     """
 
+    _reads_in_parts = True
+
     def __init__(
         self,
         architecture: str | Sequence[int | str] = "auto",
@@ -130,6 +146,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
         backend: str = "auto",
         precision: str = "float32",
         device: str = "auto",
+        n_jobs: int | None = None,
         random_state: Any = None,
         verbose: Verbose = "auto",
     ) -> None:
@@ -143,6 +160,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
         self.backend = backend
         self.precision = precision
         self.device = device
+        self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
 
@@ -171,6 +189,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
         features = np.empty((len(images), self.n_features_out_), dtype)
         for _ in self._generate_blocks(images, HOST, out=torch.from_numpy(features)):
             pass
+        # In a pipeline's fit, this runs after the transformer's own.
+        give_back_gpu_memory(self.device)
         return features
 
     def iter_blocks(self, X: Any) -> Iterator[np.ndarray]:
@@ -228,8 +248,12 @@ class MyrtleRandomFeatures(BaseMyrtle):
         fused, device = self._choose_path()
         return load_backend(fused, device), device
 
-    def _validate_images(self, X: Any) -> np.ndarray:
-        images = self._read_images(X)
+    def _validate_images(self, X: Any) -> Samples:
+        images: Samples
+        if isinstance(X, LazyRows):
+            images = LazyRows.of(X, self._read_images)
+        else:
+            images = np.asarray(X) if isinstance(X, Crops) else self._read_images(X)
         backend, device = self._choose_backend()
         layers = self._layers()
         block_networks = min(self.n_networks_, self._networks_per_block())
@@ -247,42 +271,30 @@ class MyrtleRandomFeatures(BaseMyrtle):
     def _networks_per_block(self) -> int:
         return max(1, _COLUMNS_PER_BLOCK // self._layers()[-1].out_channels)
 
-    def _block_columns(self) -> list[slice]:
-        width = self._layers()[-1].out_channels
-        return spans(self.n_features_out_, self._networks_per_block() * width)
-
-    def _progress(self, images: np.ndarray) -> Any:
-        return progress(None, "Myrtle features", self.verbose, len(images) * self.n_features_out_)
-
     def _iter_tensors(self, X: Any, device: torch.device) -> Iterator[torch.Tensor]:
         """The blocks on `device`. A boosted estimator on a GPU takes them without a transfer."""
         return self._generate_blocks(self._validate_images(X), device)
 
     def _generate_blocks(
-        self, images: np.ndarray, where: torch.device, out: torch.Tensor | None = None
+        self, images: Samples, where: torch.device, out: torch.Tensor | None = None
     ) -> Iterator[torch.Tensor]:
         """Each block as a new tensor on `where`, or as its columns of `out`."""
-        device, dtype = self._choose_path()[1], float_dtype(images)
-        working_dtype = np.promote_types(dtype, self.precision)
-        source: Values = images
-        if device.type == "cuda" and images.size * working_dtype.itemsize <= gpu_tile_bytes(device):
-            source = to_tensor(images, device, working_dtype)
-        with self._progress(images) as bar:
-            for columns in self._block_columns():
+        width = self._layers()[-1].out_channels
+        tiles = plan_tiles(self._tiles, images, self._choose_path()[1], find_workers(self.n_jobs))
+        n_values = len(images) * self.n_features_out_
+        with progress(None, "Myrtle features", self.verbose, n_values) as bar:
+            for columns in spans(self.n_features_out_, self._networks_per_block() * width):
                 shape = len(images), columns.stop - columns.start
-                block = (
-                    torch.empty(shape, dtype=torch_dtype(dtype), device=where)
-                    if out is None
-                    else out[:, columns]
-                )
-                for rows, values in self._tiles(source, working_dtype, columns):
-                    block[rows] = values.to(where)
+                block = empty(shape, where, float_dtype(images)) if out is None else out[:, columns]
+                start = 0
+                for values in tiles(columns):
+                    block[start : start + len(values)] = values.to(where)
+                    start += len(values)
                     bar.update(values.numel())
                 yield block
 
-    def _tiles(
-        self, images: Values, dtype: np.dtype, columns: slice
-    ) -> Iterator[tuple[slice, torch.Tensor]]:
+    def _tiles(self, images: Values, dtype: np.dtype, columns: slice) -> Iterator[torch.Tensor]:
+        """Some columns of the features of images that are read as `dtype`, from top to bottom."""
         backend, device = self._choose_backend()
         layers = self._layers()
         width, n_columns = layers[-1].out_channels, columns.stop - columns.start
@@ -299,8 +311,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
             )
         group = backend.IMAGES_PER_GROUP
         for rows in spans(len(images), max(1, tile_rows // group) * group):
-            tile = to_tensor(images[rows], device, dtype)
+            tile = to_tensor(images[rows], device, np.promote_types(dtype, self.precision))
             outputs = network_features(
                 tile, filters, self.layout_, self.bias_, self.invariance_, backend
             )
-            yield rows, outputs[:, :n_columns].div_(math.sqrt(self.n_networks_))
+            yield outputs[:, :n_columns].div_(math.sqrt(self.n_networks_))

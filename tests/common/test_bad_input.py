@@ -113,6 +113,9 @@ def test_an_interrupted_fit_leaves_the_model_as_it_was(digits):
         (BoostedExpmKernelRegressor, "coverage", [0, 1.5]),
         (BoostedExpmKernelRegressor, "batch_size", [1]),
         (BoostedExpmKernelRegressor, "max_iter", [0]),
+        (BoostedExpmKernelRegressor, "augment", ["flip", [torch.fliplr], torch.nn.Dropout]),
+        (BoostedExpmKernelRegressor, "n_jobs", [0, 1.5]),
+        (BoostedExpmKernelRegressor, "checkpoint_dir", [True]),
         (BoostedExpmKernelRegressor, "cv", [1, 1.0, None, "kfold"]),
         (BoostedExpmKernelRegressor, "features", ["myrtle5", MyrtleRandomFeatures]),
         (

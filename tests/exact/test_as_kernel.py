@@ -17,7 +17,7 @@ from sklearn_convkernel import (
 )
 from sklearn_convkernel.exact import _gram
 from sklearn_convkernel.exact._gram import Gram
-from sklearn_convkernel.flow import _base, _storage
+from sklearn_convkernel.flow import _model, _storage
 from tests.references import relative_error
 
 
@@ -30,7 +30,7 @@ def split(digits):
 @pytest.mark.parametrize("cls", [BoostedExpmKernelClassifier, BoostedExpmKernelRegressor])
 @pytest.mark.parametrize("batch_size", [60, 2560])
 def test_nested_equals_precomputed_in_a_pipeline(split, monkeypatch, cls, batch_size):
-    monkeypatch.setattr(_base, "_VALUES_PER_CALL", 150 * 40)
+    monkeypatch.setattr(_model, "_VALUES_PER_CALL", 150 * 40)
     train, labels, test, _ = split
     settings = {"batch_size": batch_size, "max_iter": 5, "random_state": 0}
     nested = cls(preprocess=ZCATransformer(), kernel=MyrtleKernel(), **settings)

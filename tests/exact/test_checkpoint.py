@@ -6,15 +6,17 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleKernel
-from sklearn_convkernel.exact import _gram
+from sklearn_convkernel.exact import _gram, _tiling
 
 
 @pytest.fixture
 def computed(monkeypatch):
     """Makes tiles of four images a side, and lists those that are computed."""
-    tiles, compute = [], _gram._compute_tile
+    tiles, compute = [], _tiling._compute_tile
     monkeypatch.setattr(_gram, "_LONGEST_SMALL_SIDE", 4)
-    monkeypatch.setattr(_gram, "_compute_tile", lambda *blocks: tiles.append(1) or compute(*blocks))
+    monkeypatch.setattr(
+        _tiling, "_compute_tile", lambda *blocks: tiles.append(1) or compute(*blocks)
+    )
     return tiles
 
 
@@ -29,13 +31,13 @@ import os, signal, sys, numpy as np
 from sklearn_convkernel import MyrtleKernel
 from sklearn_convkernel.exact import _gram
 
-def save_then_die(path, tile, save=_gram.save_tile):
+def save_then_die(path, tile, save=_gram.save_arrays):
     save(path, tile)
     if len(os.listdir(path.parent)) == 4:
         os.truncate(path, 200)
         os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
-_gram._LONGEST_SMALL_SIDE, _gram.save_tile = 4, save_then_die
+_gram._LONGEST_SMALL_SIDE, _gram.save_arrays = 4, save_then_die
 MyrtleKernel(checkpoint_dir=sys.argv[1])(np.random.default_rng(0).random((12, 5, 5)))
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode
@@ -45,7 +47,7 @@ MyrtleKernel(checkpoint_dir=sys.argv[1])(np.random.default_rng(0).random((12, 5,
 
 
 def test_a_fit_goes_on_after_ctrl_c(images, computed, tmp_path):
-    def interrupt_the_third(path, tile, save=_gram.save_tile):
+    def interrupt_the_third(path, tile, save=_gram.save_arrays):
         if len(computed) == 3:
             raise KeyboardInterrupt
         save(path, tile)
@@ -54,7 +56,7 @@ def test_a_fit_goes_on_after_ctrl_c(images, computed, tmp_path):
     kernel = MyrtleKernel(checkpoint_dir=tmp_path / "new" / "folder")
     model = BoostedExpmKernelClassifier(kernel=kernel, random_state=0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_gram, "save_tile", interrupt_the_third)
+        patch.setattr(_gram, "save_arrays", interrupt_the_third)
         with pytest.raises(KeyboardInterrupt):
             model.fit(images, labels)
     resumed = model.fit(images, labels).dual_coef_
@@ -112,7 +114,9 @@ def test_the_names_of_tiles_are_pinned(tmp_path):
     """Checkpoints of earlier releases are found by these."""
     images = np.arange(150 * 32 * 32, dtype="<f4").reshape(150, 32, 32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_gram, "_compute_tile", lambda x, y: np.ones((len(x.images), len(y.images))))
+        patch.setattr(
+            _tiling, "_compute_tile", lambda x, y: np.ones((len(x.images), len(y.images)))
+        )
         MyrtleKernel(bias=0, checkpoint_dir=tmp_path)(images)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "tile-2ca5dfd9e34741fd4b5afa3a358f28eb.npy",

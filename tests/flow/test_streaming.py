@@ -15,7 +15,7 @@ from sklearn_convkernel import (
     MyrtleRandomFeatures,
     ZCATransformer,
 )
-from sklearn_convkernel.flow import _feature_matrix, _storage
+from sklearn_convkernel.flow import _feature_matrix, _spaces, _storage
 from sklearn_convkernel.myrtle import _features
 
 
@@ -37,6 +37,7 @@ def keep(monkeypatch):
     def allow(what):
         monkeypatch.setattr(_storage, "_can_keep_gram", lambda features: what == "gram")
         monkeypatch.setattr(_storage, "fits_with_room", lambda n_bytes, device: what != "nothing")
+        monkeypatch.setattr(_spaces, "_MOST_BATCH_BYTES", 0)
 
     return allow
 

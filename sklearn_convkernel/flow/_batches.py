@@ -1,0 +1,101 @@
+"""A round's batches, solved in this process or as tasks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .._common.device import full_precision, resolve_device
+from .._common.memory import HOST, gpu_tile_bytes, spans
+from .._common.tasks import Shared, Workers
+from ._batch_flow import solve_together
+from ._problem import Problem
+from ._spaces import PrimalSpace, Space
+
+
+class Model(NamedTuple):
+    """A model, or a change to one: by training row, in the space's own terms, and its intercept."""
+
+    alpha: torch.Tensor
+    coefficients: torch.Tensor
+    intercept: torch.Tensor
+
+    def to(self, device: torch.device) -> "Model":
+        return Model(*(part.to(device) for part in self))
+
+
+class BatchSolver:
+    def __init__(self, space: Space, problem: Problem) -> None:
+        self.space, self.problem = space, problem
+
+    def predict(self, rows: np.ndarray, model: Model) -> torch.Tensor:
+        return self.space.outputs(rows, model.coefficients) + model.intercept
+
+    def solve(
+        self, batches: np.ndarray, model: Model, flow_time: float, round_index: int
+    ) -> Iterator[Model]:
+        """What each batch would add to `model`. Its `alpha` is for the batch's rows alone."""
+        device = self.problem.targets.device
+        # A batch's matrix is held about four times, in float64.
+        together = 1 if device == HOST else gpu_tile_bytes(device) // (32 * len(batches[0]) ** 2)
+        for part in spans(len(batches), together):
+            flows, residuals, lifts = [], [], []
+            for batch in batches[part]:
+                gram, outputs, lift = self.space.visit(batch, model.coefficients, round_index)
+                flows.append(self.problem.flow(gram, batch))
+                residuals.append(self.problem.targets[batch] - outputs - model.intercept)
+                lifts.append(lift)
+            for alpha, offset in solve_together(flows, residuals, flow_time):
+                yield Model(alpha, lifts.pop(0)(alpha), offset)
+            # It holds the batch's images or features.
+            del lift
+
+
+class RemoteBatchSolver(BatchSolver):
+    """The workers get the samples once, and the model once a round. Each finds its own `device`.
+
+    Rows travel as lists. joblib would put an array on one worker, and lose it with that worker.
+    """
+
+    def __init__(self, space: PrimalSpace, problem: Problem, workers: Workers, device: str) -> None:
+        super().__init__(space, problem)
+        self.workers = workers
+        self.data = workers.share((space, problem.to(HOST), device))
+
+    def predict(self, rows: np.ndarray, model: Model) -> torch.Tensor:
+        shared = self._share(model)
+        parts = np.array_split(rows, min(len(rows), self.workers.count))
+        results = self.workers.map(_predict, ((self.data, shared, part.tolist()) for part in parts))
+        return torch.cat(list(results)).to(model.intercept.device)
+
+    def solve(
+        self, batches: np.ndarray, model: Model, flow_time: float, round_index: int
+    ) -> Iterator[Model]:
+        shared = self._share(model)
+        tasks = ((self.data, shared, batch.tolist(), flow_time, round_index) for batch in batches)
+        return (change.to(model.intercept.device) for change in self.workers.map(_solve, tasks))
+
+    def _share(self, model: Model) -> object:
+        return self.workers.share(model._replace(alpha=model.alpha.new_empty(0)).to(HOST))
+
+
+def _on_this_worker(data: Shared) -> tuple[BatchSolver, torch.device]:
+    space, problem, device_name = data.value
+    device = resolve_device(device_name)
+    space = replace(space, features=replace(space.features, device=device))
+    return BatchSolver(space, problem.to(device)), device
+
+
+def _predict(data: Shared, model: Shared, rows: list[int]) -> torch.Tensor:
+    solver, device = _on_this_worker(data)
+    with full_precision(device):
+        return solver.predict(np.array(rows), model.value.to(device)).to(HOST)
+
+
+def _solve(data: Shared, model: Shared, batch: list[int], flow_time: float, index: int) -> Model:
+    solver, device = _on_this_worker(data)
+    with full_precision(device):
+        [change] = solver.solve(np.array([batch]), model.value.to(device), flow_time, index)
+    return change.to(HOST)

@@ -1,0 +1,158 @@
+"""The boosted estimators' parameters, and their checks."""
+
+import copy
+import os
+import re
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+
+from .._common.device import resolve_device
+from .._common.parameters import (
+    check_choice,
+    check_integer,
+    check_n_jobs,
+    check_number,
+    check_transformer,
+    check_verbose,
+)
+from .._common.progress import Verbose
+from ._holdout import check_cv_parameter
+
+_KERNEL_NAMES = ("linear", "rbf", "laplacian", "poly", "precomputed")
+# These say where and how the work is done, and not what comes of it.
+_WITHOUT_EFFECT = ("backend", "checkpoint_dir", "device", "n_jobs", "verbose", "warm_start")
+
+
+class BoostedParameters(BaseEstimator):
+    # With metadata routing on, take `groups` without being asked, as the group splitters do.
+    __metadata_request__fit: ClassVar = {"groups": True}
+
+    def __init__(
+        self,
+        *,
+        preprocess: Any = None,
+        augment: Callable[..., Any] | None = None,
+        features: Any = None,
+        kernel: Any = "linear",
+        gamma: float | str = "scale",
+        degree: int = 3,
+        coef0: float = 1.0,
+        flow_time: float | str = "auto",
+        learning_rate: float = 1.0,
+        batch_size: int = 2560,
+        coverage: float = 2 / 3,
+        max_iter: int = 100,
+        early_stopping: bool = True,
+        cv: Any = 5,
+        solver: str = "auto",
+        fit_intercept: bool = True,
+        warm_start: bool = False,
+        checkpoint_dir: str | os.PathLike | None = None,
+        device: str = "auto",
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: Verbose = "auto",
+    ) -> None:
+        self.preprocess = preprocess
+        self.augment = augment
+        self.features = features
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.flow_time = flow_time
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.coverage = coverage
+        self.max_iter = max_iter
+        self.early_stopping = early_stopping
+        self.cv = cv
+        self.solver = solver
+        self.fit_intercept = fit_intercept
+        self.warm_start = warm_start
+        self.checkpoint_dir = checkpoint_dir
+        self.device = device
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    # torchvision's crops have a `get_params` of their own, which scikit-learn would take for an
+    # estimator's. So both of these work on a copy without `augment`.
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters by name; with `deep`, also those of the nested estimators."""
+        return BaseEstimator.get_params(self._without_augment(), deep) | {"augment": self.augment}
+
+    def __sklearn_clone__(self) -> Self:
+        fresh = BaseEstimator.__sklearn_clone__(self._without_augment())
+        fresh.augment = copy.deepcopy(self.augment)
+        return fresh
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self._is_precomputed()
+        tags.input_tags.three_d_array = not self._is_precomputed()
+        return tags
+
+    def _without_augment(self) -> Self:
+        bare = copy.copy(self)
+        bare.augment = None
+        return bare
+
+    def _is_precomputed(self) -> bool:
+        return isinstance(self.kernel, str) and self.kernel == "precomputed"
+
+    def _check_parameters(self) -> None:
+        if isinstance(self.kernel, type):
+            raise ValueError(f"kernel is a class. Pass an instance, {self.kernel.__name__}().")
+        if not callable(self.kernel):
+            check_choice("kernel, unless it is a function,", self.kernel, _KERNEL_NAMES)
+        check_number("gamma", self.gamma, or_else="scale")
+        check_integer("degree", self.degree, 1)
+        check_number("coef0", self.coef0, allow_zero=True)
+        check_number("flow_time", self.flow_time, or_else="auto")
+        # Above 2, a round can leave a larger error than it found.
+        check_number("learning_rate", self.learning_rate, maximum=2)
+        check_integer("batch_size", self.batch_size, 4)
+        check_number("coverage", self.coverage, maximum=1)
+        check_integer("max_iter", self.max_iter, 1)
+        check_choice("early_stopping", self.early_stopping, (True, False))
+        check_cv_parameter(self.cv)
+        check_choice("solver", self.solver, ("auto", "dual", "primal"))
+        check_choice("fit_intercept", self.fit_intercept, (True, False))
+        check_choice("warm_start", self.warm_start, (True, False))
+        check_n_jobs(self.n_jobs)
+        check_verbose(self.verbose)
+        resolve_device(self.device)
+        if self.solver == "primal" and self.kernel != "linear":
+            raise ValueError("solver='primal' needs kernel='linear'. Use solver='auto'.")
+        if self.augment is not None:
+            if isinstance(self.augment, type) or not callable(self.augment):
+                raise ValueError(
+                    "augment must be a function of one image, a torchvision transform instance or "
+                    f"None; got {self.augment!r}. Join several with v2.Compose."
+                )
+            if self.kernel != "linear" or self.solver == "dual":
+                raise ValueError(
+                    "augment needs the primal solver: use kernel='linear' and solver='auto'. For "
+                    "mirror images, MyrtleKernel has invariance='flip'."
+                )
+        for name in ("preprocess", "features"):
+            step = getattr(self, name)
+            if step is None:
+                continue
+            check_transformer(name, step)
+            if self._is_precomputed():
+                raise ValueError(f"With kernel='precomputed', X is the kernel: leave {name}=None.")
+
+    def _describe_parameters(self) -> dict[str, str]:
+        """Those that affect the model, nested ones too, as text that is the same in any process."""
+        return {
+            name: type(value).__name__
+            if isinstance(value, BaseEstimator)
+            else re.sub(r" at 0x\w+", "", repr(value))
+            for name, value in sorted(self.get_params().items())
+            if name.rpartition("__")[2] not in _WITHOUT_EFFECT
+        }

@@ -1,0 +1,52 @@
+"""Where the images wait while one block of features after another is computed from them."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+import numpy as np
+import torch
+
+from .._common.device import Values, float_dtype, to_tensor
+from .._common.lazy import PART_BYTES, LazyRows, Samples, rows_per_part
+from .._common.memory import HOST, gpu_tile_bytes, spans
+from .._common.tasks import Shared, Workers
+
+# From images, the dtype to read them as, and a range of columns: tiles of rows, from the top down.
+Compute = Callable[[Values, np.dtype, slice], Iterator[torch.Tensor]]
+
+_MOST_ROWS_PER_TASK = 8192
+
+
+def plan_tiles(
+    compute: Compute, images: Samples, device: torch.device, workers: Workers | None
+) -> Callable[[slice], Iterator[torch.Tensor]]:
+    """Send the images where they are needed, once. Returns the tiles of any range of columns."""
+    dtype = float_dtype(images)
+    if isinstance(images, LazyRows) and images.nbytes <= PART_BYTES:
+        images = np.asarray(images)
+    if workers:
+        shared = workers.share((compute, images))
+        parts = spans(len(images), min(_MOST_ROWS_PER_TASK, math.ceil(len(images) / workers.count)))
+        return lambda columns: workers.map(_task, ((shared, rows, columns) for rows in parts))
+    if (
+        isinstance(images, np.ndarray)
+        and device.type == "cuda"
+        and images.size * dtype.itemsize <= gpu_tile_bytes(device)
+    ):
+        resident = to_tensor(images, device, dtype)
+        return lambda columns: compute(resident, dtype, columns)
+    return lambda columns: _read_and_compute(compute, images, columns)
+
+
+def _read_and_compute(compute: Compute, images: Samples, columns: slice) -> Iterator[torch.Tensor]:
+    step = rows_per_part(images) if isinstance(images, LazyRows) else len(images)
+    return chain.from_iterable(
+        compute(np.asarray(images[rows]), float_dtype(images), columns)
+        for rows in spans(len(images), step)
+    )
+
+
+def _task(shared: Shared, rows: slice, columns: slice) -> torch.Tensor:
+    compute, images = shared.value
+    return torch.cat(list(_read_and_compute(compute, images[rows], columns))).to(HOST)

@@ -1,0 +1,167 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from torchvision.transforms import v2
+
+from sklearn_convkernel import (
+    BoostedExpmKernelClassifier,
+    BoostedExpmKernelRegressor,
+    MyrtleKernel,
+    ZCATransformer,
+)
+from sklearn_convkernel.flow._batches import BatchSolver
+from tests.models import small_features
+
+every_kind = pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"solver": "primal"},
+        {"solver": "dual", "features": small_features()},
+        {"kernel": "rbf", "preprocess": ZCATransformer()},
+        {"kernel": MyrtleKernel((1,))},
+        {"augment": v2.RandomCrop(7), "features": small_features()},
+    ],
+    ids=["linear", "primal", "dual", "rbf", "myrtle", "augmented"],
+)
+
+
+@pytest.fixture
+def data(digits):
+    return digits[0][:70] / 255, digits[1][:70]
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """Counts the rounds that are solved, and presses Ctrl-C when there have been `limit`."""
+    solve = BatchSolver.solve
+
+    def counted(*arguments):
+        if counted.count == counted.limit:
+            raise KeyboardInterrupt
+        counted.count += 1
+        return solve(*arguments)
+
+    counted.count, counted.limit = 0, None
+    monkeypatch.setattr(BatchSolver, "solve", counted)
+    return counted
+
+
+@every_kind
+def test_a_warm_start_adds_the_rounds_of_a_longer_fit(data, rounds, settings):
+    warm = BoostedExpmKernelRegressor(
+        batch_size=30,
+        flow_time=3,
+        early_stopping=False,
+        warm_start=True,
+        random_state=0,
+        **settings,
+    )
+    cold = clone(warm).set_params(max_iter=5).fit(*data)
+    rounds.count = 0
+    for max_iter in (2, 2, 5):
+        warm.set_params(max_iter=max_iter).fit(*data)
+    assert rounds.count == warm.n_iter_ == 5
+    assert_allclose(*(list(model.staged_predict(data[0])) for model in (warm, cold)), atol=1e-7)
+
+
+def test_a_warm_start_stops_early_where_a_cold_one_does(data):
+    settings = {"batch_size": 30, "flow_time": 10, "cv": 0.3, "random_state": 0}
+    cold = BoostedExpmKernelClassifier(**settings).fit(*data)
+    warm = BoostedExpmKernelClassifier(max_iter=1, warm_start=True, **settings).fit(*data)
+    warm.set_params(max_iter=100).fit(*data)
+    assert 1 < warm.n_iter_ == cold.n_iter_ < 100
+    assert_allclose(warm.coef_, cold.coef_, atol=1e-9)
+
+
+def test_a_primal_model_can_go_on_with_new_samples(digits):
+    images, labels = digits
+    model = BoostedExpmKernelClassifier(
+        batch_size=40, max_iter=3, early_stopping=False, warm_start=True
+    )
+    before = model.fit(images[:100], labels[:100]).decision_function(images)
+    model.set_params(max_iter=12).fit(images[100:], labels[100:])
+    assert_array_equal(list(model.staged_predict(images))[2], before.argmax(axis=1))
+    assert model.score(images[100:], labels[100:]) > np.mean(
+        before.argmax(axis=1)[100:] == labels[100:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "message"),
+    [
+        ({"features__bias": 0}, lambda X, y: (X, y), "change of features__bias"),
+        ({"max_iter": 1}, lambda X, y: (X, y), "counts the 2 rounds"),
+        ({}, lambda X, y: (X[::-1], y[::-1]), "change of X"),
+        ({}, lambda X, y: (X, y % 3), "set of classes"),
+        ({}, lambda X, y: (X[:, 1:], y), "shape of a sample"),
+    ],
+)
+def test_a_warm_start_that_would_mix_two_models_is_refused(data, settings, change, message):
+    model = BoostedExpmKernelClassifier(
+        features=small_features(),
+        solver="dual",
+        batch_size=30,
+        max_iter=2,
+        early_stopping=False,
+        warm_start=True,
+    )
+    before = model.fit(*data).decision_function(data[0])
+    with pytest.raises(ValueError, match=message + r".*warm_start=False"):
+        model.set_params(**settings).fit(*change(*data))
+    assert_array_equal(model.decision_function(data[0]), before)
+
+
+@every_kind
+def test_an_interrupted_fit_goes_on_from_its_last_round(data, rounds, tmp_path, settings):
+    model = BoostedExpmKernelRegressor(
+        batch_size=30, max_iter=4, cv=0.3, random_state=0, **settings
+    )
+    expected = clone(model).fit(*data)
+    n_rounds, rounds.count = rounds.count, 0
+    model.set_params(checkpoint_dir=tmp_path)
+    for rounds.limit in (3, n_rounds - 1):
+        with pytest.raises(KeyboardInterrupt):
+            clone(model).fit(*data)
+    rounds.limit = None
+    assert_array_equal(model.fit(*data).coef_path_, expected.coef_path_)
+    assert_array_equal(model.validation_scores_, expected.validation_scores_)
+    assert rounds.count == n_rounds
+
+
+def test_an_unseeded_fit_goes_on_too_and_half_written_files_are_not_used(data, rounds, tmp_path):
+    model = BoostedExpmKernelRegressor(batch_size=30, max_iter=3, cv=0.3, checkpoint_dir=tmp_path)
+    expected, n_rounds = model.fit(*data).coef_, rounds.count
+    assert_array_equal(model.fit(*data).coef_, expected)
+    assert rounds.count == n_rounds
+    model.set_params(random_state=0, checkpoint_dir=tmp_path / "seeded")
+    expected = model.fit(*data).coef_
+    for path in sorted(model.checkpoint_dir.iterdir()):
+        path.write_bytes(path.read_bytes()[:-40])
+        assert_array_equal(model.fit(*data).coef_, expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "change"),
+    [
+        ({"learning_rate": 0.5}, lambda X, y: (X, y)),
+        ({"random_state": 1}, lambda X, y: (X, y)),
+        ({"augment": lambda image: 2 * image}, lambda X, y: (X, y)),
+        ({}, lambda X, y: (X, -y)),
+        ({}, lambda X, y: (np.concatenate([X[:-1], X[:1]]), y)),
+    ],
+    ids=["setting", "seed", "body of a function", "targets", "one image"],
+)
+def test_rounds_of_another_fit_are_not_used(data, tmp_path, settings, change):
+    def mirror(image):
+        return torch.fliplr(image)
+
+    mirror.__qualname__ = "<lambda>"
+    model = BoostedExpmKernelRegressor(
+        augment=mirror, max_iter=2, flow_time=1, cv=0.3, random_state=0
+    )
+    model.set_params(checkpoint_dir=tmp_path).fit(*data)
+    actual = model.set_params(**settings).fit(*change(*data)).coef_
+    assert_array_equal(actual, model.set_params(checkpoint_dir=None).fit(*change(*data)).coef_)

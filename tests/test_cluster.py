@@ -1,0 +1,117 @@
+"""Tasks on a real Dask cluster of two processes, and on joblib's own workers."""
+
+import logging
+import os
+from functools import partial
+
+import cloudpickle
+import numpy as np
+import pytest
+import torch
+from distributed import Client, LocalCluster
+from joblib import parallel_config
+from numpy.testing import assert_allclose
+from sklearn.base import clone
+
+from sklearn_convkernel import (
+    BoostedExpmKernelClassifier,
+    BoostedExpmKernelRegressor,
+    MyrtleKernel,
+    MyrtleRandomFeatures,
+    ZCATransformer,
+)
+from sklearn_convkernel.exact import _gram
+from tests.models import outputs, small_features
+
+pytestmark = pytest.mark.xdist_group("cluster")
+
+
+def noisy(image, fuse=None):
+    """Kills its worker, once, if it is given a fuse."""
+    if fuse and fuse.exists() and torch.rand(()) < 0.02:
+        fuse.unlink()
+        os._exit(1)
+    return image + 0.1 * np.random.rand()  # noqa: NPY002
+
+
+AUGMENTED = BoostedExpmKernelClassifier(
+    preprocess=ZCATransformer(),
+    augment=noisy,
+    features=small_features(),
+    batch_size=25,
+    max_iter=2,
+    cv=0.3,
+    random_state=0,
+)
+every_task = pytest.mark.parametrize(
+    "model",
+    [
+        MyrtleRandomFeatures(n_components=9000, random_state=0),
+        MyrtleKernel(),
+        BoostedExpmKernelRegressor(kernel=MyrtleKernel(), random_state=0),
+        AUGMENTED,
+    ],
+    ids=["feature blocks", "kernel tiles", "nested tiles", "batches"],
+)
+
+
+@pytest.fixture(scope="module")
+def client():
+    settings = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **settings) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def data(digits, monkeypatch):
+    monkeypatch.setattr(_gram, "_LONGEST_SMALL_SIDE", 25)
+    return digits[0][:70] / 255, digits[1][:70]
+
+
+def count_tasks(client):
+    return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+
+
+@every_task
+def test_a_cluster_gives_the_serial_result(client, data, model):
+    expected = outputs(clone(model).fit(*data), data[0][:30])
+    at_start = count_tasks(client)
+    with parallel_config("dask", client=client):
+        actual = outputs(clone(model).set_params(n_jobs=-1).fit(*data), data[0][:30])
+    assert count_tasks(client) >= at_start + 6
+    assert_allclose(actual, expected, atol=1e-6)
+
+
+def test_the_images_are_sent_once_for_all_rounds(client, data, monkeypatch):
+    sent, scatter = [], client.scatter
+
+    def measured(values, **settings):
+        sent.append(len(cloudpickle.dumps(values)))
+        return scatter(values, **settings)
+
+    monkeypatch.setattr(client, "scatter", measured)
+    model = clone(AUGMENTED).set_params(preprocess=None, flow_time=100, n_jobs=-1)
+    with parallel_config("dask", client=client):
+        model.fit(*data)
+    assert sum(n_bytes > data[0].nbytes / 2 for n_bytes in sent) == 1
+
+
+def test_the_serial_result_survives_a_killed_worker(client, data, tmp_path):
+    (fuse := tmp_path / "fuse").touch()
+    model = clone(AUGMENTED).set_params(augment=partial(noisy, fuse=fuse), n_jobs=-1)
+    with parallel_config("dask", client=client):
+        model.fit(*data)
+    assert not fuse.exists()
+    assert_allclose(model.coef_, clone(AUGMENTED).fit(*data).coef_, atol=1e-6)
+
+
+@every_task
+@pytest.mark.parametrize("backend", ["loky", "threading"])
+def test_joblibs_own_workers_give_the_serial_result(data, model, backend):
+    expected = outputs(clone(model).fit(*data), data[0][:30])
+    with parallel_config(backend):
+        actual = outputs(clone(model).set_params(n_jobs=2).fit(*data), data[0][:30])
+    assert_allclose(actual, expected, atol=1e-6)
