@@ -10,7 +10,7 @@ import pytest
 import torch
 from distributed import Client, LocalCluster
 from joblib import parallel_config
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 from sklearn_convkernel import (
@@ -20,6 +20,8 @@ from sklearn_convkernel import (
     MyrtleRandomFeatures,
     ZCATransformer,
 )
+from sklearn_convkernel._common.lazy import LazyRows
+from sklearn_convkernel._common.tasks import Workers, shareable
 from sklearn_convkernel.exact import _gram
 from tests.models import outputs, small_features
 
@@ -85,7 +87,7 @@ def test_a_cluster_gives_the_serial_result(client, data, model):
     assert_allclose(actual, expected, atol=1e-6)
 
 
-def test_the_images_are_sent_once_for_all_rounds(client, data, monkeypatch):
+def measure_scattering(client, monkeypatch):
     sent, scatter = [], client.scatter
 
     def measured(values, **settings):
@@ -93,9 +95,22 @@ def test_the_images_are_sent_once_for_all_rounds(client, data, monkeypatch):
         return scatter(values, **settings)
 
     monkeypatch.setattr(client, "scatter", measured)
+    return sent
+
+
+def test_the_images_are_sent_once_for_all_rounds(client, data, monkeypatch):
+    sent = measure_scattering(client, monkeypatch)
     model = clone(AUGMENTED).set_params(preprocess=None, flow_time=100, n_jobs=-1)
     with parallel_config("dask", client=client):
         model.fit(*data)
+    assert sum(n_bytes > data[0].nbytes / 2 for n_bytes in sent) == 1
+
+
+def test_a_warm_start_sends_the_images_once(client, data, monkeypatch):
+    model = clone(AUGMENTED).set_params(early_stopping=False, warm_start=True).fit(*data)
+    sent = measure_scattering(client, monkeypatch)
+    with parallel_config("dask", client=client):
+        model.set_params(max_iter=3, n_jobs=-1).fit(*data)
     assert sum(n_bytes > data[0].nbytes / 2 for n_bytes in sent) == 1
 
 
@@ -115,3 +130,31 @@ def test_joblibs_own_workers_give_the_serial_result(data, model, backend):
     with parallel_config(backend):
         actual = outputs(clone(model).set_params(n_jobs=2).fit(*data), data[0][:30])
     assert_allclose(actual, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [small_features(), MyrtleKernel((1,)), clone(AUGMENTED).set_params(preprocess=None)],
+    ids=["feature blocks", "kernel tiles", "batches"],
+)
+def test_a_reversed_memory_map_gives_the_serial_result(data, tmp_path, model):
+    np.save(tmp_path / "images.npy", np.concatenate([data[0], data[0] / 2]))
+    images, labels = np.load(tmp_path / "images.npy", mmap_mode="r")[39::-1], data[1][39::-1]
+    serial, parallel = (clone(model).set_params(n_jobs=n).fit(images, labels) for n in (None, 2))
+    assert_allclose(outputs(parallel, images), outputs(serial, images), atol=1e-6)
+
+
+def test_every_kind_of_memory_map_reaches_joblibs_processes_unchanged(tmp_path):
+    def mapped(name, mode="r", order="C"):
+        np.save(tmp_path / name, np.arange(24.0).reshape((4, 6), order=order))
+        return np.load(tmp_path / name, mmap_mode=mode)
+
+    plain, edited, deleted = mapped("a.npy"), mapped("b.npy", "c"), mapped("c.npy")
+    edited += 1
+    (tmp_path / "c.npy").unlink()
+    views = [plain[::2], plain.T, mapped("d.npy", order="F").T, edited, deleted]
+    views.append(LazyRows.of(edited, np.negative))
+    copies = Workers(2).map(np.array, ([shareable(view)] for view in views))
+    for copy, view in zip(copies, views, strict=True):
+        assert_array_equal(copy, np.asarray(view))
+    assert shareable(plain) is plain

@@ -66,7 +66,10 @@ def rows_per_part(samples: Samples) -> int:
     return max(1, PART_BYTES * len(samples) // samples.nbytes)
 
 
-def is_memory_map(array: Any) -> bool:
-    return isinstance(array, mmap.mmap) or (
-        isinstance(array, np.ndarray) and is_memory_map(array.base)
-    )
+def is_memory_map(array: np.ndarray) -> bool:
+    return isinstance(whole_array(array).base, mmap.mmap)
+
+
+def whole_array(array: np.ndarray) -> np.ndarray:
+    """The array of which this one is a view, or itself."""
+    return whole_array(array.base) if isinstance(array.base, np.ndarray) else array

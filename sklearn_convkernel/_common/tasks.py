@@ -1,12 +1,16 @@
 """Running work as joblib tasks: in other processes, or on a Dask cluster."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import get_active_backend
+
+from .lazy import LazyRows, whole_array
 
 # A task starts no tasks of its own, and draws no progress bar.
 inside_task = ContextVar("inside_task", default=False)
@@ -48,6 +52,28 @@ class Workers:
 def find_workers(n_jobs: int | None) -> Workers | None:
     """None where the work is to be done in this process."""
     return None if n_jobs in (None, 1) or inside_task.get() else Workers(n_jobs)
+
+
+def shareable(samples: Any) -> Any:
+    """The same samples, in a form that reaches joblib's processes unchanged.
+
+    Those open a memory map's file again. They misread reversed and transposed views, and miss what
+    is not in the file. Behind a memoryview, joblib sees an ordinary array and sends its values.
+    """
+    if isinstance(samples, LazyRows):
+        return replace(samples, source=shareable(samples.source))
+    if not isinstance(samples, np.ndarray):
+        return samples
+    whole = whole_array(samples)
+    if not isinstance(whole, np.memmap) or (
+        whole.mode != "c"
+        and os.path.exists(whole.filename or "")
+        and whole.flags.c_contiguous
+        and not samples.flags.f_contiguous
+        and min(samples.strides) >= 0
+    ):
+        return samples
+    return np.asarray(samples.data)
 
 
 def _dask_backend() -> Any:

@@ -1,7 +1,7 @@
 """A Gram matrix of any size, tile by tile."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from .._common.checkpoint import load_arrays, save_arrays
 from .._common.device import float_dtype, give_back_gpu_memory
 from .._common.memory import HOST, require_memory
 from .._common.progress import Verbose, progress
-from .._common.tasks import find_workers
+from .._common.tasks import find_workers, shareable
 from ..myrtle._base import choose_path
 from ..myrtle._views import count_views
 from ._operands import Backend, count_activations
@@ -99,7 +99,9 @@ class Gram:
             work += n_own_runs * sum(len(tiling.images(key)) for key in set(chain(*missing)))
         with progress(None, "Myrtle kernel", self.verbose, work) as bar:
             if workers:
-                shared = workers.share(tiling)
+                shared = workers.share(
+                    replace(tiling, left=shareable(left), right=shareable(tiling.right))
+                )
                 tiles = workers.map(compute_as_task, ((shared, place) for place in missing))
             else:
                 tiles = (tiling.compute(place, bar.update) for place in missing)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from .._common.device import full_precision, resolve_device
 from .._common.memory import HOST, gpu_tile_bytes, spans
-from .._common.tasks import Shared, Workers
+from .._common.tasks import Shared, Workers, shareable
 from ._batch_flow import solve_together
 from ._problem import Problem
 from ._spaces import PrimalSpace, Space
@@ -59,22 +60,30 @@ class RemoteBatchSolver(BatchSolver):
     Rows travel as lists. joblib would put an array on one worker, and lose it with that worker.
     """
 
+    space: PrimalSpace
+
     def __init__(self, space: PrimalSpace, problem: Problem, workers: Workers, device: str) -> None:
         super().__init__(space, problem)
-        self.workers = workers
-        self.data = workers.share((space, problem.to(HOST), device))
+        self.workers, self.device = workers, device
+
+    @cached_property
+    def data(self) -> object:
+        """Sent when first needed: a warm or resumed fit may have no task for this solver."""
+        features = replace(self.space.features, samples=shareable(self.space.features.samples))
+        space = replace(self.space, features=features)
+        return self.workers.share((space, self.problem.to(HOST), self.device))
 
     def predict(self, rows: np.ndarray, model: Model) -> torch.Tensor:
-        shared = self._share(model)
+        data, shared = self.data, self._share(model)
         parts = np.array_split(rows, min(len(rows), self.workers.count))
-        results = self.workers.map(_predict, ((self.data, shared, part.tolist()) for part in parts))
+        results = self.workers.map(_predict, ((data, shared, part.tolist()) for part in parts))
         return torch.cat(list(results)).to(model.intercept.device)
 
     def solve(
         self, batches: np.ndarray, model: Model, flow_time: float, round_index: int
     ) -> Iterator[Model]:
-        shared = self._share(model)
-        tasks = ((self.data, shared, batch.tolist(), flow_time, round_index) for batch in batches)
+        data, shared = self.data, self._share(model)
+        tasks = ((data, shared, batch.tolist(), flow_time, round_index) for batch in batches)
         return (change.to(model.intercept.device) for change in self.workers.map(_solve, tasks))
 
     def _share(self, model: Model) -> object:

@@ -10,7 +10,7 @@ import torch
 from .._common.device import Values, float_dtype, to_tensor
 from .._common.lazy import PART_BYTES, LazyRows, Samples, rows_per_part
 from .._common.memory import HOST, gpu_tile_bytes, spans
-from .._common.tasks import Shared, Workers
+from .._common.tasks import Shared, Workers, shareable
 
 # From images, the dtype to read them as, and a range of columns: tiles of rows, from the top down.
 Compute = Callable[[Values, np.dtype, slice], Iterator[torch.Tensor]]
@@ -26,7 +26,7 @@ def plan_tiles(
     if isinstance(images, LazyRows) and images.nbytes <= PART_BYTES:
         images = np.asarray(images)
     if workers:
-        shared = workers.share((compute, images))
+        shared = workers.share((compute, shareable(images)))
         parts = spans(len(images), min(_MOST_ROWS_PER_TASK, math.ceil(len(images) / workers.count)))
         return lambda columns: workers.map(_task, ((shared, rows, columns) for rows in parts))
     if (
