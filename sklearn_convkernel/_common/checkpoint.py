@@ -6,14 +6,19 @@ arrays in NumPy's format and then a checksum, which a half-written or damaged fi
 
 import hashlib
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
+import torch
+from sklearn.base import BaseEstimator
 
+from .inputs import from_containers
 from .memory import TILE_VALUES, spans
 
 _FORMAT = 1
@@ -34,7 +39,7 @@ def open_folder(checkpoint_dir: Any) -> Path | None:
         raise OSError(
             f"checkpoint_dir={str(folder)!r} cannot be written: {error.strerror}. Set it to "
             "another folder or to None; for the kernel of a fitted boosted model, with "
-            " model.kernel_.set_params."
+            "model.kernel_.set_params."
         ) from error
     return folder
 
@@ -44,6 +49,27 @@ def fingerprint(array: np.ndarray) -> str:
     for rows in spans(len(array), TILE_VALUES * len(array) // max(1, array.size)):
         digest.update(array[rows].tobytes())
     return digest.hexdigest()
+
+
+def describe(value: Any) -> str:
+    """A parameter as text that is the same in any process. An estimator is only named."""
+    if isinstance(value, BaseEstimator):
+        return type(value).__name__
+    if isinstance(value, np.ndarray | torch.Tensor):
+        array = np.atleast_1d(from_containers(value))
+        return describe(array.tolist()) if array.dtype == object else fingerprint(array)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, Mapping):
+        return describe(list(value.items()))
+    if isinstance(value, partial):
+        return describe([value.func, value.args, value.keywords])
+    text = re.sub(r" at 0x\w+", "", repr(value.item() if isinstance(value, np.generic) else value))
+    is_module = isinstance(value, torch.nn.Module)
+    if is_module or (callable(value) and type(value).__module__.startswith("torchvision.")):
+        # The repr of a transform leaves settings out, such as the probability of v2.RandomApply.
+        text += describe({name: part for name, part in vars(value).items() if name[0] != "_"})
+    return text + describe(list(value.children())) if is_module else text
 
 
 def file_name(kind: str, *description: Any) -> str:

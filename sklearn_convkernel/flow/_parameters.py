@@ -2,13 +2,13 @@
 
 import copy
 import os
-import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
+from .._common.checkpoint import describe
 from .._common.device import resolve_device
 from .._common.parameters import (
     check_choice,
@@ -150,9 +150,7 @@ class BoostedParameters(BaseEstimator):
     def _describe_parameters(self) -> dict[str, str]:
         """Those that affect the model, nested ones too, as text that is the same in any process."""
         return {
-            name: type(value).__name__
-            if isinstance(value, BaseEstimator)
-            else re.sub(r" at 0x\w+", "", repr(value))
+            name: describe(value)
             for name, value in sorted(self.get_params().items())
             if name.rpartition("__")[2] not in _WITHOUT_EFFECT
         }

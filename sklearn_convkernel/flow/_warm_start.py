@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from inspect import isfunction
 from typing import Any
 
 import numpy as np
@@ -28,14 +29,23 @@ def check_continues(model: Any, previous: Any, samples: np.ndarray) -> None:
         for name in sorted(now.keys() | before.keys())
         if name.partition("__")[0] in _FIXED and now.get(name) != before.get(name)
     ]
+    # Two functions can have one name, as all lambdas do.
+    changed = changed or [
+        name
+        for name in ("preprocess", "features", "kernel")
+        if _functions(getattr(model, name)) != _functions(getattr(previous, f"{name}_"))
+    ]
     changed += [
         what
         for name, what in (
             ("input_shape_", "the shape of a sample"),
+            ("feature_names_in_", "the columns of X"),
             ("classes_", "the set of classes"),
             ("target_shape_", "the shape of a target"),
         )
-        if not np.array_equal(getattr(model, name, []), getattr(previous, name, []))
+        if hasattr(model, name)
+        and hasattr(previous, name)
+        and not np.array_equal(getattr(model, name), getattr(previous, name))
     ]
     if previous.solver_ == "dual" and fingerprint(samples) != previous.X_fingerprint_:
         changed.append("X, on whose rows a dual model is built")
@@ -48,6 +58,12 @@ def check_continues(model: Any, previous: Any, samples: np.ndarray) -> None:
             f"max_iter={model.max_iter} counts the {previous.n_iter_} rounds that the model has "
             f"already, so raise it. {_WAY_OUT}"
         )
+
+
+def _functions(step: Any) -> list[Any]:
+    if hasattr(step, "get_params"):
+        return list(filter(isfunction, step.get_params().values()))
+    return [step]
 
 
 def warm_start(
