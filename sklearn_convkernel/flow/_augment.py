@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Lock
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,9 +13,14 @@ import torch
 from .._common.device import float_dtype
 from .._common.images import Crops, channels_first
 from .._common.inputs import from_containers
+from .._common.steps import reads_in_parts
 
 # Transforms draw from the global generators, which threads share.
 _GENERATORS = Lock()
+# Clipping is reported once it shows in this share of a batch's images, each with this share of
+# its values well outside 0 to 1. A crop of a dark corner can look like it now and then.
+_CLIPPED_SHARE = 0.1
+_LEAST_CLIPPED_IMAGES = 4
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,19 @@ class Augmenter:
     data_format: str
     may_crop: bool
 
+    @classmethod
+    def before(cls, features: Any, function: Callable[[torch.Tensor], Any], seed: int) -> Self:
+        """Reads the samples as `features` do, or the first of their steps that reads images."""
+        parameters = {} if features is None else features.get_params()
+        settings = {name.rpartition("__")[2]: value for name, value in reversed(parameters.items())}
+        layout = settings.get("image_shape"), settings.get("data_format", "auto")
+        return cls(function, seed, *layout, reads_in_parts(features))
+
     def __call__(self, samples: np.ndarray, rows: np.ndarray, round_index: int) -> np.ndarray:
         """`samples`, which are the training `rows`, as one round sees them in any batch."""
         samples = samples.astype(float_dtype(samples), order="C")
-        images = channels_first(samples, self.image_shape, self.data_format)
-        result = None if self.may_crop else images
+        images = self._as_images(samples)
+        result, n_clipped = None if self.may_crop else images, 0
         with _borrowed_generators():
             for index, row in enumerate(rows):
                 _seed_generators(self.seed, round_index, int(row))
@@ -45,8 +58,26 @@ class Augmenter:
                         f"{changed.shape}. Crop to a fixed size. Only MyrtleRandomFeatures, as "
                         "features=, takes another size than that of X."
                     )
+                n_clipped += _is_clipped(images[index], changed)
                 result[index] = changed
+        if n_clipped >= max(_LEAST_CLIPPED_IMAGES, _CLIPPED_SHARE * len(rows)):
+            raise ValueError(
+                "augment forced pixels into the range 0 to 1, as torchvision's colour transforms "
+                "do, so the training images no longer resemble those to be predicted. It sees the "
+                "values of X, or what preprocess makes of them. Pass X / 255, and do not whiten "
+                "before such a transform."
+            )
         return np.asarray(result).view(Crops) if self.may_crop else samples
+
+    def _as_images(self, samples: np.ndarray) -> np.ndarray:
+        try:
+            return channels_first(samples, self.image_shape, self.data_format)
+        except ValueError as error:
+            raise ValueError(
+                f"augment needs images, and cannot tell the axes of samples of shape "
+                f"{samples.shape[1:]}. Reshape X, or use features=MyrtleRandomFeatures() with its "
+                "image_shape or data_format."
+            ) from error
 
     def _apply(self, image: np.ndarray) -> np.ndarray:
         changed = np.asarray(from_containers(self.function(torch.from_numpy(image).contiguous())))
@@ -58,6 +89,12 @@ class Augmenter:
         if not np.isfinite(changed).all():
             raise ValueError("augment returned NaN or infinity. Whitened pixels can be negative.")
         return changed
+
+
+def _is_clipped(image: np.ndarray, changed: np.ndarray) -> bool:
+    low, high = changed.min(), changed.max()
+    meets_a_bound = 0 == low < high <= 1 or 0 <= low <= high == 1
+    return bool(meets_a_bound and np.mean(np.abs(image - 0.5) > 0.55) > _CLIPPED_SHARE)
 
 
 @contextmanager

@@ -10,22 +10,19 @@ from sklearn.base import is_classifier
 from sklearn.utils import check_array
 
 from .._common.checkpoint import fingerprint, open_folder
-from .._common.device import full_precision, resolve_device, to_numpy, to_tensor
+from .._common.device import full_precision, resolve_device, to_tensor
 from .._common.estimator import all_or_nothing
 from .._common.inputs import from_containers, validate_samples
 from .._common.lazy import Samples
 from .._common.memory import HOST, fits_with_room, require_memory
-from .._common.parameters import (
-    draw_seed,
-)
-from .._common.steps import reads_in_parts
+from .._common.parameters import draw_seed
 from .._common.tasks import find_workers
 from ._augment import Augmenter
 from ._batches import BatchSolver, RemoteBatchSolver
 from ._boosting import Booster, Solution, plan_batches
 from ._feature_matrix import FeatureMatrix
 from ._holdout import holdout_splits
-from ._journal import Journal
+from ._journal import Journal, probe_steps
 from ._kernels import scale_gamma
 from ._linear import dual_at_origin, primal_at_origin, primal_coefficients
 from ._model import BoostedModel, learns
@@ -33,8 +30,6 @@ from ._problem import Problem, Split
 from ._spaces import PrimalSpace, Space
 from ._storage import keep_features_if_worthwhile, named_kernel_space, user_kernel_space
 from ._warm_start import check_continues, join_paths, warm_start
-
-_PROBE_ROWS = 16
 
 
 class Targets(NamedTuple):
@@ -74,7 +69,8 @@ class BaseBoostedExpm(BoostedModel):
             f"Solving a batch of {batch_size:,} samples",
             "Lower batch_size.",
         )
-        has_rounds = n_batches > 1 or self.augment is not None
+        had_rounds = previous is not None and previous.has_rounds_
+        has_rounds = self.has_rounds_ = n_batches > 1 or self.augment is not None or had_rounds
         previous = previous if has_rounds else None
         flow_time = None if self.flow_time == "auto" else float(self.flow_time)
         if previous is not None:
@@ -110,9 +106,8 @@ class BaseBoostedExpm(BoostedModel):
             )
             if has_rounds:
                 if journal.folder:
-                    journal.begin(
-                        _probe(space, problem), f"{type(space).__name__} {booster.primal_dtype}"
-                    )
+                    space_name = f"{type(space).__name__} {booster.primal_dtype}"
+                    journal.begin(probe_steps(space, len(raw), device), space_name)
                 start = (
                     None
                     if previous is None
@@ -150,7 +145,9 @@ class BaseBoostedExpm(BoostedModel):
         arrays = [raw, targets.columns, targets.weights]
         arrays += [] if groups is None else [np.unique(groups, return_inverse=True)[1]]
         arrays += [] if previous is None else [previous.coef_path_]
-        return Journal(folder, (self.parameters_, *map(fingerprint, arrays)), seed)
+        # The description of a RandomState does not say what it will draw.
+        known_seed = None if self.random_state is None and previous is None else seed
+        return Journal(folder, (self.parameters_, known_seed, *map(fingerprint, arrays)), seed)
 
     def _fit_steps(self, raw: np.ndarray, targets: Targets, previous: Any) -> Any:
         """Fit the nested estimators, and return the samples as `preprocess` leaves them."""
@@ -193,13 +190,7 @@ class BaseBoostedExpm(BoostedModel):
         if self.augment is None:
             kernel = self._named_kernel(features, features)
             return named_kernel_space(kernel, has_rounds, self.solver == "primal"), features
-        augment = Augmenter(
-            self.augment,
-            self.seed_,
-            getattr(self.features_, "image_shape", None),
-            getattr(self.features_, "data_format", "auto"),
-            reads_in_parts(self.features_),
-        )
+        augment = Augmenter.before(self.features_, self.augment, self.seed_)
         return PrimalSpace(features, augment), features
 
     def _batch_solver(self, space: Space, problem: Problem) -> BatchSolver:
@@ -262,9 +253,3 @@ def _validate_groups(groups: Any, n_rows: int) -> np.ndarray | None:
     if groups.shape != (n_rows,):
         raise ValueError(f"groups must have shape ({n_rows},); got {groups.shape}.")
     return groups
-
-
-def _probe(space: Space, problem: Problem) -> np.ndarray:
-    """The kernel of the first few samples, as the first round would see them."""
-    rows = np.arange(min(_PROBE_ROWS, len(problem.targets)))
-    return to_numpy(space.visit(rows, problem.targets.new_zeros(space.n_coefficients, 1), 0).gram)

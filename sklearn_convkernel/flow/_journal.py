@@ -2,14 +2,19 @@
 
 import secrets
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from .._common.checkpoint import file_name, load_arrays, save_arrays
+from .._common.device import to_numpy, to_tensor
 from .._common.inputs import from_containers
+from ._spaces import PrimalSpace, Space
 
+_PROBE_ROWS = 16
 # Rounding differs between machines and thread counts.
 _PROBE_TOLERANCE = 1e-4
 
@@ -24,16 +29,16 @@ class Journal:
         # An unseeded fit goes on with the seed that it began with.
         self.seed = int(self.earlier[0]) if self.earlier else fresh_seed
 
-    def begin(self, probe: np.ndarray, space_name: str) -> None:
-        """Take up the earlier entries, if the steps still give the same few kernel values.
+    def begin(self, probe: list[np.ndarray], space_name: str) -> None:
+        """Take up the earlier entries, if the steps still give the same `probe`.
 
         No description can tell that the body of a user's function has changed.
         """
-        if self.earlier and _agree(probe, self.earlier[2]):
+        if self.earlier and _agree(probe, self.earlier[2:]):
             attempt = int(self.earlier[1])
         else:
             attempt = secrets.randbits(63)
-            self.save("start", [self.seed, attempt, probe])
+            self.save("start", [self.seed, attempt, *probe])
         self.prefix = (*self.prefix, attempt, space_name)
 
     def load(self, entry: str) -> list[np.ndarray] | None:
@@ -45,5 +50,27 @@ class Journal:
             save_arrays(self.folder / file_name(*self.prefix, entry), arrays)
 
 
-def _agree(probe: np.ndarray, earlier: np.ndarray) -> bool:
-    return bool(np.abs(probe - earlier).max() <= _PROBE_TOLERANCE * np.abs(earlier).max())
+def probe_steps(space: Space, n_rows: int, device: torch.device) -> list[np.ndarray]:
+    """The kernel of the first few samples as the first round would see them, and some outputs.
+
+    The kernel alone would be the same for pixels that are mirrored or turned.
+    """
+    rows = np.arange(min(_PROBE_ROWS, n_rows))
+    coefficients = np.random.RandomState(0).randn(space.n_coefficients, 1)
+
+    def look(space: Space) -> list[np.ndarray]:
+        gram, outputs, _ = space.visit(rows, to_tensor(coefficients, device, np.float64), 0)
+        return [to_numpy(gram), to_numpy(outputs)]
+
+    probe = look(space)
+    if isinstance(space, PrimalSpace) and space.augment and not _agree(probe, look(space)):
+        # It has a generator of its own, and would never be recognised.
+        return look(replace(space, augment=None))
+    return probe
+
+
+def _agree(probe: list[np.ndarray], earlier: list[np.ndarray]) -> bool:
+    return len(probe) == len(earlier) and all(
+        np.abs(now - before).max() <= _PROBE_TOLERANCE * np.abs(before).max()
+        for now, before in zip(probe, earlier, strict=True)
+    )

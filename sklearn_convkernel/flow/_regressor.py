@@ -70,7 +70,7 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
         Fit an intercept, which is not regularised.
     warm_start : bool, default=False
         Keep the fitted steps and rounds, and add rounds up to `max_iter` in all. Data of one
-        batch, without `augment`, has no rounds and is fitted anew.
+        batch, without `augment`, takes a single solve; if the model did too, it is fitted anew.
     checkpoint_dir : str or path, default=None
         A folder in which finished rounds are kept. The same fit then goes on from the last one.
     device : str, default="auto"
@@ -105,7 +105,7 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
         What the parameters of these names came to.
     preprocess_, features_ : transformer or None
         The fitted clones.
-    seed_, parameters_, X_fingerprint_
+    seed_, parameters_, has_rounds_, X_fingerprint_
         What a warm start needs to know of this fit.
     n_features_in_ : int
         The number of values in a sample.

@@ -122,6 +122,35 @@ def test_flat_rows_are_augmented_as_images(data):
     assert_array_equal(model.coef_, expected)
 
 
+def test_a_pipeline_of_features_says_what_shape_flat_rows_have(data):
+    images, labels = data
+    model = BoostedExpmKernelRegressor(augment=torch.fliplr, features=small_features(), **ROUNDS)
+    expected = model.fit(images, labels).coef_
+    model.set_params(features=make_pipeline(small_features(image_shape=(8, 8, 3))))
+    assert_allclose(model.fit(images.reshape(90, -1), labels).coef_, expected)
+    with pytest.raises(ValueError, match=r"augment needs images.*Reshape X"):
+        model.set_params(features=None).fit(images.reshape(90, -1), labels)
+
+
+@pytest.mark.parametrize("augment", [v2.ColorJitter(0.2), v2.GaussianNoise(), v2.RandAugment()])
+def test_a_transform_that_clips_to_one_is_refused_for_other_ranges(data, augment):
+    images, labels = data[0][:40], data[1][:40]
+    model = BoostedExpmKernelRegressor(augment=augment, **ROUNDS | {"max_iter": 1})
+    model.fit(images, labels)
+    with pytest.raises(ValueError, match="X / 255"):
+        model.fit((255 * images).astype(np.uint8), labels)
+    with pytest.raises(ValueError, match="do not whiten"):
+        model.set_params(preprocess=ZCATransformer()).fit(images, labels)
+
+
+@pytest.mark.parametrize("preprocess", [None, ZCATransformer()])
+def test_small_padded_crops_are_not_taken_for_clipping(digits, preprocess):
+    model = BoostedExpmKernelRegressor(
+        preprocess=preprocess, augment=v2.RandomCrop(4, 2), features=small_features(), **ROUNDS
+    )
+    assert model.fit(digits[0][:90, :, :, 2] // 4, digits[1][:90]).n_iter_ == 3
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

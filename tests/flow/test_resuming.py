@@ -1,8 +1,12 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from torchvision import transforms
 from torchvision.transforms import v2
 
 from sklearn_convkernel import (
@@ -11,6 +15,7 @@ from sklearn_convkernel import (
     MyrtleKernel,
     ZCATransformer,
 )
+from sklearn_convkernel._common.checkpoint import describe
 from sklearn_convkernel.flow._batches import BatchSolver
 from tests.models import small_features
 
@@ -114,6 +119,48 @@ def test_a_warm_start_that_would_mix_two_models_is_refused(data, settings, chang
     assert_array_equal(model.decision_function(data[0]), before)
 
 
+@pytest.mark.parametrize("first", [{"batch_size": 30}, {"augment": torch.fliplr}], ids=str)
+def test_rounds_are_kept_when_the_new_data_is_one_batch(data, first):
+    settings = {"flow_time": 0.1, "early_stopping": False}
+    model = BoostedExpmKernelRegressor(max_iter=2, warm_start=True, **settings, **first).fit(*data)
+    images, labels = data[0][:25], data[1][:25]
+    before = model.predict(images)
+    added = BoostedExpmKernelRegressor(**settings).fit(images, labels - before).predict(images)
+    model.set_params(augment=None, max_iter=3).fit(images, labels)
+    assert_allclose(list(model.staged_predict(images))[1:], [before, before + added], atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("kernel", lambda scale: lambda X, Y: scale * X @ Y.T),
+        ("features", lambda scale: FunctionTransformer(lambda X: scale * X)),
+    ],
+)
+def test_a_warm_start_tells_two_lambdas_apart(rng, name, make):
+    X, y = rng.random((20, 3)), rng.random(20)
+    model = BoostedExpmKernelRegressor(batch_size=10, max_iter=1, flow_time=1, warm_start=True)
+    model.set_params(**{name: make(1)}).fit(X, y).fit(X, y)
+    with pytest.raises(ValueError, match=f"change of {name}"):
+        model.set_params(**{name: make(9)}).fit(X, y)
+
+
+def test_a_warm_start_refuses_other_columns(rng):
+    X, y = pd.DataFrame(rng.random((20, 3)), columns=list("abc")), rng.random(20)
+    model = BoostedExpmKernelRegressor(batch_size=10, max_iter=1, flow_time=1, warm_start=True)
+    with pytest.raises(ValueError, match="columns of X"):
+        model.fit(X, y).fit(X[list("cba")], y)
+
+
+def test_a_warm_start_accepts_changes_that_change_nothing(data):
+    model = BoostedExpmKernelRegressor(
+        features=make_pipeline(small_features()), batch_size=30, max_iter=1, early_stopping=False
+    )
+    model.set_params(warm_start=True).fit(*data)
+    model.set_params(degree=np.int64(3), features__myrtlerandomfeatures__verbose=False)
+    assert model.set_params(max_iter=2).fit(*data).n_iter_ == 2
+
+
 @every_kind
 def test_an_interrupted_fit_goes_on_from_its_last_round(data, rounds, tmp_path, settings):
     model = BoostedExpmKernelRegressor(
@@ -165,3 +212,42 @@ def test_rounds_of_another_fit_are_not_used(data, tmp_path, settings, change):
     model.set_params(checkpoint_dir=tmp_path).fit(*data)
     actual = model.set_params(**settings).fit(*change(*data)).coef_
     assert_array_equal(actual, model.set_params(checkpoint_dir=None).fit(*change(*data)).coef_)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: {"random_state": np.random.RandomState(n)},
+        lambda n: {"augment": lambda image: image.flip(n), "fit_intercept": False},
+    ],
+    ids=["RandomState", "the same kernel from other pixels"],
+)
+def test_fits_whose_settings_read_alike_do_not_share_rounds(data, tmp_path, make):
+    def fit(n, folder):
+        model = BoostedExpmKernelRegressor(batch_size=30, max_iter=1, flow_time=1, random_state=0)
+        return model.set_params(checkpoint_dir=folder, **make(n)).fit(*data).coef_
+
+    fit(1, tmp_path)
+    assert_array_equal(fit(2, tmp_path), fit(2, None))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: v2.RandomApply([v2.RandomRotation(9)], p),
+        lambda p: transforms.Compose([transforms.RandomChoice([abs, torch.fliplr], [p, 1])]),
+        lambda p: torch.nn.Sequential(v2.RandomApply([abs], p)),
+        lambda p: {"weights": np.insert(np.zeros(2000), 1000, p)},
+    ],
+)
+def test_a_description_holds_what_a_repr_leaves_out(make):
+    assert describe(make(0.5)) == describe(make(0.5)) != describe(make(0.51))
+
+
+def test_a_fit_goes_on_although_its_transform_has_its_own_generator(data, rounds, tmp_path, rng):
+    model = BoostedExpmKernelRegressor(
+        augment=lambda image: image + rng.random(), max_iter=2, early_stopping=False
+    )
+    expected = model.set_params(checkpoint_dir=tmp_path).fit(*data).coef_
+    assert_array_equal(model.fit(*data).coef_, expected)
+    assert rounds.count == 2
