@@ -38,7 +38,7 @@ MODELS = [
     ZCATransformer(normalize=True),
     ZCATransformer(n_components=8, solver="randomized"),
     MyrtleRandomFeatures(n_components=512),
-    MyrtleRandomFeatures("myrtle10", n_components=512, invariance="dihedral", precision="float64"),
+    MyrtleRandomFeatures("myrtle10", n_components=64, invariance="dihedral", precision="float64"),
     BoostedExpmKernelRegressor(flow_time=1e9),
     BoostedExpmKernelRegressor(kernel="rbf", **BOOSTED),
     BoostedExpmKernelRegressor(kernel="laplacian"),

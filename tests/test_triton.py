@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 from sklearn_convkernel import MyrtleKernel, MyrtleRandomFeatures
-from sklearn_convkernel.exact import _kernel
+from sklearn_convkernel.exact import _gram
 from sklearn_convkernel.myrtle import _features
 from tests.references import myrtle_gram, relative_error
 
@@ -25,7 +25,7 @@ from sklearn_convkernel.myrtle import _cuda_networks
 def fused(monkeypatch):
     """Turns an estimator into one that runs the Triton kernels."""
     if not torch.cuda.is_available():
-        for user, backend in ((_features, _cuda_networks), (_kernel, _cuda_stages)):
+        for user, backend in ((_features, _cuda_networks), (_gram, _cuda_stages)):
 
             def load(fused, device, backend=backend, otherwise=user.load_backend):
                 return backend if fused else otherwise(fused, device)

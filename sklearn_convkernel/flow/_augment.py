@@ -13,6 +13,7 @@ import torch
 from .._common.device import float_dtype
 from .._common.images import Crops, channels_first
 from .._common.inputs import from_containers
+from .._common.memory import HOST, require_memory
 from .._common.steps import reads_in_parts
 
 # Transforms draw from the global generators, which threads share.
@@ -43,6 +44,12 @@ class Augmenter:
 
     def __call__(self, samples: np.ndarray, rows: np.ndarray, round_index: int) -> np.ndarray:
         """`samples`, which are the training `rows`, as one round sees them in any batch."""
+        require_memory(
+            2 * samples.size * float_dtype(samples).itemsize,
+            HOST,
+            f"Augmenting a batch of {len(samples):,} images",
+            "Lower batch_size.",
+        )
         samples = samples.astype(float_dtype(samples), order="C")
         images = self._as_images(samples)
         result, n_clipped = None if self.may_crop else images, 0

@@ -166,3 +166,9 @@ def test_small_padded_crops_are_not_taken_for_clipping(digits, preprocess):
 def test_augmentations_that_cannot_work_are_explained(data, settings, message):
     with pytest.raises(ValueError, match=message):
         BoostedExpmKernelRegressor(**settings, **ROUNDS).fit(*data)
+
+
+def test_a_batch_too_large_to_augment_is_refused(free_memory):
+    free_memory(10**7)
+    with pytest.raises(MemoryError, match=r"Augmenting a batch of 20 images.*batch_size"):
+        BoostedExpmKernelRegressor(augment=jitter, **ROUNDS).fit(np.ones((20, 200, 200)), range(20))

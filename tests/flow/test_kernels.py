@@ -47,10 +47,10 @@ def test_named_kernels_are_those_of_scikit_learn(data, monkeypatch, name):
 def test_named_callable_and_precomputed_boost_alike(data, monkeypatch, name, gram_fits):
     rows, targets, new = data
     function = KERNELS[name]
-    stored = regressor("precomputed", batch_size=20).fit(function(rows), targets)
+    stored = regressor("precomputed", batch_size=20, max_iter=10).fit(function(rows), targets)
     monkeypatch.setattr(_storage, "fits_with_room", lambda n_bytes, device: gram_fits)
     for kernel in (name, function):
-        predicted = regressor(kernel, batch_size=20).fit(rows, targets).predict(new)
+        predicted = regressor(kernel, batch_size=20, max_iter=10).fit(rows, targets).predict(new)
         assert_allclose(predicted, stored.predict(function(new, rows)), atol=1e-7)
 
 

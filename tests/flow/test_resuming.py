@@ -119,7 +119,7 @@ def test_a_warm_start_that_would_mix_two_models_is_refused(data, settings, chang
     assert_array_equal(model.decision_function(data[0]), before)
 
 
-@pytest.mark.parametrize("first", [{"batch_size": 30}, {"augment": torch.fliplr}], ids=str)
+@pytest.mark.parametrize("first", [{"batch_size": 30}, {"augment": torch.fliplr}])
 def test_rounds_are_kept_when_the_new_data_is_one_batch(data, first):
     settings = {"flow_time": 0.1, "early_stopping": False}
     model = BoostedExpmKernelRegressor(max_iter=2, warm_start=True, **settings, **first).fit(*data)

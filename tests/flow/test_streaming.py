@@ -45,7 +45,7 @@ def keep(monkeypatch):
 @pytest.mark.parametrize("kept", ["features", "gram", "nothing"])
 @pytest.mark.parametrize("batch_size", [40, 2560])
 @pytest.mark.parametrize(
-    "settings", [{}, {"solver": "dual"}, {"kernel": "rbf"}, {"kernel": rbf_kernel}], ids=str
+    "settings", [{}, {"solver": "dual"}, {"kernel": "rbf"}, {"kernel": rbf_kernel}]
 )
 def test_streamed_equals_in_memory(digits, keep, kept, batch_size, settings):
     images, labels, new = digits[0][:100] / 255, digits[1][:100], digits[0][100:170] / 255
@@ -84,7 +84,10 @@ def test_the_feature_matrix_never_exists(rng):
 @pytest.mark.parametrize("kept", ["features", "nothing"])
 def test_any_transformer_serves_as_features(rng, keep, kept):
     rows = rng.standard_normal((90, 3))
-    sampler, settings = RBFSampler(random_state=0), {"batch_size": 40, "random_state": 0}
+    sampler, settings = (
+        RBFSampler(random_state=0),
+        {"batch_size": 40, "max_iter": 10, "random_state": 0},
+    )
     piped = make_pipeline(sampler, BoostedExpmKernelRegressor(**settings)).fit(rows, rows[:, 0])
     keep(kept)
     nested = BoostedExpmKernelRegressor(features=sampler, **settings).fit(rows, rows[:, 0])

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 from joblib import Parallel, delayed, parallel_config
+from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_limits
 
-from sklearn_convkernel import MyrtleRandomFeatures
+from sklearn_convkernel import MyrtleKernel, MyrtleRandomFeatures
 from sklearn_convkernel.myrtle import _cpu_networks
 from tests.references import relative_error
 
@@ -57,11 +58,23 @@ def test_fused_is_the_default_on_a_cpu_also_for_float64_images():
     assert threads_used(precision="float64") == threads_used(backend="torch") == set()
 
 
-def test_follows_threadpoolctl():
-    with threadpool_limits(1):
-        assert threads_used() == {1}
+@pytest.mark.parametrize("limit", [1, 3])
+def test_follows_threadpoolctl(limit):
+    torch.get_num_threads()  # torch sets its own count when first asked.
+    with threadpool_limits(limit):
+        assert threads_used() == {limit}
 
 
-def test_follows_joblib():
+def test_follows_joblib(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     with parallel_config("loky", inner_max_num_threads=1):
         assert Parallel(2)([delayed(threads_used)()]) == [{1}]
+
+
+@pytest.mark.parametrize("model", [MyrtleRandomFeatures(random_state=0), MyrtleKernel()], ids=repr)
+def test_the_number_of_threads_has_no_effect(digits, model):
+    results = []
+    for limit in (1, 3):
+        with threadpool_limits(limit):
+            results.append(model.set_params(device="cpu").fit_transform(digits[0][:50]))
+    assert_array_equal(*results)
