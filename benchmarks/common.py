@@ -68,6 +68,12 @@ def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     return result, time.perf_counter() - start
 
 
+def warm(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """Times the second run. On a GPU, `function` must end in a copy to the host, which waits."""
+    function(*arguments)
+    return timed(function, *arguments)
+
+
 def print_header(*names: str) -> None:
     print_row(*names)
     print("|---" * len(names) + "|")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torchvision
-from common import Data, load_cifar, print_header, print_row, timed
+from common import Data, load_cifar, print_header, print_row, timed, warm
 from sklearn.base import clone
 from torch.nn.functional import avg_pool2d, conv2d
 
@@ -49,12 +49,6 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 def spread(length: int, count: int) -> slice:
     """About `count` indices from end to end, so that a check reaches more than the first tile."""
     return slice(None, None, -max(1, length // count))
-
-
-def warm(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    """The second run. Every function here ends in a copy to the host, which waits for the GPU."""
-    function(*arguments)
-    return timed(function, *arguments)
 
 
 def grouped_conv2d(images: torch.Tensor, banks: list[torch.Tensor], layout: tuple) -> torch.Tensor:

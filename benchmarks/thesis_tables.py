@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from common import Data, load_cifar, load_folders, print_header, print_row, timed
+from common import Data, load_cifar, load_folders, print_header, print_row, timed, warm
 from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 from torchvision.transforms import v2
@@ -56,30 +56,23 @@ def load(row: Row, path: Path) -> Data:
     return Data(x_train, y_train, x_test, y_test)
 
 
-def warm_seconds(function: Any, *arguments: Any) -> float:
-    function(*arguments)
-    return timed(function, *arguments)[1]
-
-
 def estimate_seconds(model: Any, data: Data) -> tuple[float, float]:
     """From small trials on this machine: the work that is done once, and that of each round."""
     n_train, n_test, batch = len(data.x_train), len(data.x_test), min(len(data.x_train), 2560)
     rows = np.random.default_rng(0).standard_normal((batch, 8192), np.float32)
     solver = BoostedExpmKernelRegressor(flow_time=1e-3, verbose=False)
-    solve, with_gram = (warm_seconds(solver.fit, rows[:, :n], rows[:, 0]) for n in (2048, 8192))
+    solve, with_gram = (warm(solver.fit, rows[:, :n], rows[:, 0])[1] for n in (2048, 8192))
     per_product = max(0, with_gram - solve) / (batch**2 * 6144)
     # A round runs twice: on the images that are not held out, and later on all.
     visits = 1.8 * max(2 / 3 * n_train, batch)
     per_round = solve * visits / batch
     if model.features is None:
         trial = data.x_train[:40], data.x_test[:40]
-        per_pair = warm_seconds(model.kernel, *trial) / (len(trial[0]) * len(trial[1]))
+        per_pair = warm(model.kernel, *trial)[1] / (len(trial[0]) * len(trial[1]))
         return per_pair * n_train * (n_train / 2 + n_test), per_round
     n_features, images = model.features.n_components, data.x_train[:128]
     trial = clone(model.features).set_params(n_components=min(n_features, 1024))
-    per_image = (
-        warm_seconds(trial.fit_transform, images) / len(images) * n_features / trial.n_components
-    )
+    per_image = warm(trial.fit_transform, images)[1] / len(images) * n_features / trial.n_components
     if model.augment is None:
         return per_image * (2 * n_train + n_test) + per_product * n_train**2 * n_features, per_round
     per_round += per_image * (2 * visits + n_train / 5) + per_product * visits * batch * n_features

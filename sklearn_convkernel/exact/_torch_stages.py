@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from .._common.memory import available_bytes, spans
+from .._common.memory import gpu_tile_bytes, spans
 from ._operands import ACTIVATIONS, Operand
 
 _CPU_PART_BYTES = 2**22
-_GPU_PART_BYTES = 2**28
 # The copies of K that a layer holds at once.
 _COPIES = 4
 
@@ -23,9 +22,7 @@ def run_stages(
 ) -> Iterator[torch.Tensor]:
     """The last stage's K for pairs (left index, right index), in parts (n, h, w, h, w)."""
     device = left.images.device
-    part_bytes = _CPU_PART_BYTES
-    if device.type != "cpu":
-        part_bytes = min(_GPU_PART_BYTES, available_bytes(device) // (2 * _COPIES))
+    part_bytes = _CPU_PART_BYTES if device.type == "cpu" else gpu_tile_bytes(device) // _COPIES
     channels, height, width = left.images.shape[1:]
     pair_bytes = height * width * max(height * width, channels) * left.images.element_size()
     for part in spans(len(pairs), part_bytes // pair_bytes):

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import avg_pool2d, conv2d
 
-from .._common.memory import available_bytes, spans
+from .._common.memory import gpu_tile_bytes, spans
 from ._layout import Layer
 
 IMAGES_PER_GROUP = 1
 
 # Narrow convolutions are bound by memory, so on a CPU a tile's activations should stay in cache.
 _CPU_TILE_BYTES = 2**23
-_GPU_TILE_BYTES = 2**29
 _CPU_NETWORKS_PER_TILE = 32
+# Room for a layer's input and output, and for cuDNN's workspace.
+_GPU_COPIES = 8
 
 
 def run_networks(
@@ -24,8 +25,7 @@ def run_networks(
     if images.device.type == "cpu":
         tile_bytes, most_networks = _CPU_TILE_BYTES, _CPU_NETWORKS_PER_TILE
     else:
-        tile_bytes = min(_GPU_TILE_BYTES, available_bytes(images.device) // 8)
-        most_networks = n_networks
+        tile_bytes, most_networks = gpu_tile_bytes(images.device) // _GPU_COPIES, n_networks
     pairs_per_tile = max(1, tile_bytes // (_widest_activation(layers) * images.element_size()))
     networks_per_tile = min(n_networks, most_networks, pairs_per_tile)
 
