@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleRandomFeatures, ZCATransformer
 
 REGULARIZATIONS = {200: (1, 3, 10, 30), 1280: (0.3, 1, 3, 10), 10_000: (0.3, 1, 3)}
-FLOW_TIMES = (30, 100, 300, 1e3, 1e4, 1e5)
+FLOW_TIMES = (0.1, 0.3, 1, 3, 10, 100, 1e3)
 MOST_ROUNDS = 12
 
 

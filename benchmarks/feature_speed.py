@@ -64,7 +64,13 @@ def main() -> None:
         few = images[: n_images // 8]
         fused, tuned = (
             MyrtleRandomFeatures(
-                name, n_components=4096, bias=0, backend=backend, device="cpu", random_state=0
+                name,
+                n_components=4096,
+                bias=0,
+                standardize=False,
+                backend=backend,
+                device="cpu",
+                random_state=0,
             ).fit(images)
             for backend in ("fused", "torch")
         )

@@ -98,6 +98,7 @@ def features_rows(device: str, shrink: int) -> Iterator[Row]:
             name,
             n_components=16384 // shrink,
             bias=0,
+            standardize=False,
             backend="fused",
             device=device,
             random_state=0,
@@ -213,7 +214,9 @@ def measure_accuracy(cifar: Data, device: str, shrink: int) -> None:
     cifar = cifar.first(len(cifar.x_train) // shrink)
     zca, zca_seconds = timed(ZCATransformer(0.3, normalize=True, device=device).fit, cifar.x_train)
     fused = {"bias": 0, "backend": "fused"}
-    features = MyrtleRandomFeatures("myrtle10", n_components=800_000 // shrink, **fused)
+    features = MyrtleRandomFeatures(
+        "myrtle10", n_components=800_000 // shrink, standardize=False, **fused
+    )
     balanced = np.concatenate([np.flatnonzero(cifar.y_train == c)[:128] for c in range(10)])
 
     def fit_and_score(model: Any, data: Data) -> float:

@@ -1,7 +1,8 @@
 """Shankar et al.'s small CIFAR-10 subsets: the exact kernel beside the random features.
 
-ZCA is fitted on all 50,000 normalised training images, and nothing has a bias. Each random set of
-320 class-balanced images also gives two sets of 160, whose kernel values are a part of its own.
+ZCA is fitted on all 50,000 normalised training images, nothing has a bias, and the features are
+not standardised. Each random set of 320 class-balanced images also gives two sets of 160, whose
+kernel values are a part of its own.
 """
 
 from collections import defaultdict
@@ -29,7 +30,9 @@ def exact(data: Data) -> Kernels:
 
 
 def from_features(architecture: str, n_components: int, data: Data) -> Kernels:
-    features = MyrtleRandomFeatures(architecture, n_components=n_components, bias=0, random_state=0)
+    features = MyrtleRandomFeatures(
+        architecture, n_components=n_components, bias=0, standardize=False, random_state=0
+    )
     train, test = features.fit_transform(data.x_train), features.transform(data.x_test)
     test -= train.mean(axis=0)
     train -= train.mean(axis=0)

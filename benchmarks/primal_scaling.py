@@ -28,7 +28,7 @@ def measure(path: Path, labels: np.ndarray) -> tuple[float, int]:
         preprocess=ZCATransformer(),
         augment=v2.RandomHorizontalFlip(),
         features=features,
-        flow_time=100,
+        flow_time=1,
         max_iter=1,
         early_stopping=False,
         warm_start=True,

@@ -9,8 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleRandomFeatures, ZCATransformer
 from sklearn_convkernel.flow._batch_flow import BatchFlow
 
-# The default penalties of RidgeClassifierCV are all too large for these features.
-PENALTIES = np.logspace(-5, 0, 11)
+PENALTIES = np.logspace(-3, 2, 11)
 # 2,000 test images cannot resolve half a point, so score on training images that no fit saw, too.
 UNUSED = slice(10_000, 30_000)
 

@@ -118,7 +118,7 @@ def main() -> None:
         )
     else:
         model.features = MyrtleRandomFeatures(
-            n_components=options.features or row.n_features, **network
+            n_components=options.features or row.n_features, standardize=False, **network
         )
 
     once, per_round = estimate_seconds(model, data)

@@ -40,6 +40,7 @@ def float64_features(layout, n_networks, **settings):
         n_components=n_networks * [step for step in layout if step != "pool"][-1],
         data_format="channels_first",
         precision="float64",
+        standardize=False,
         random_state=0,
         **settings,
     )

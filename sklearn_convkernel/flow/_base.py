@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -157,6 +158,13 @@ class BaseBoostedExpm(BoostedModel):
                 return getattr(previous, f"{name}_")
             return self._step(getattr(self, name)).fit(samples(), targets.y, self.seed_)
 
+        if isinstance(n_columns := getattr(self.features, "n_components", None), Integral):
+            require_memory(
+                2 * 8 * int(n_columns) * (targets.columns.shape[1] + 1),
+                HOST,
+                f"A model of {n_columns:,} features",
+                "Use fewer features.",
+            )
         self.preprocess_ = self.features_ = None
         samples: Any = raw
         if self.preprocess is not None:
@@ -164,13 +172,6 @@ class BaseBoostedExpm(BoostedModel):
             samples = self._preprocess(raw, self.features, in_parts=self.augment is not None)
         if self.features is not None:
             self.features_ = fitted("features", lambda: samples)
-            n_columns = getattr(self.features_, "n_features_out_", 0)
-            require_memory(
-                2 * 8 * n_columns * (targets.columns.shape[1] + 1),
-                HOST,
-                f"A model of {n_columns:,} features",
-                "Use fewer features.",
-            )
         if learns(self.kernel):
             self.kernel_ = fitted("kernel", lambda: self._kernel_input(samples))
         return samples

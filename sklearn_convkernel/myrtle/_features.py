@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from .._common.device import (
     to_tensor,
 )
 from .._common.estimator import all_or_nothing, public
-from .._common.images import Crops
+from .._common.images import Crops, channels_first
 from .._common.lazy import LazyRows, Samples
 from .._common.memory import HOST, TILE_VALUES, require_memory, spans
 from .._common.parameters import (
@@ -32,6 +33,7 @@ from .._common.tasks import find_workers
 from ._base import BaseMyrtle
 from ._layout import Layer, trace_layers
 from ._network_features import Backend, load_backend, network_features
+from ._scaling import means_and_scales, sample_rows
 from ._tiles import plan_tiles
 from ._weights import draw_filters
 
@@ -47,7 +49,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
 
     Each network is a chain of 3x3 convolutions, ReLUs and 2x2 average poolings that ends in a
     global average. Its output is scaled to unit length, and the outputs of all `l` networks are
-    joined and divided by `sqrt(l)`. The weights are not stored, but redrawn from the seed.
+    joined, divided by `sqrt(l)` and standardised. The weights are not stored, but redrawn from the
+    seed.
 
     Images are `(n, h, w)`, `(n, h, w, c)` or `(n, c, h, w)`, as an array, a tensor or a list of
     arrays or PIL images.
@@ -66,6 +69,9 @@ class MyrtleRandomFeatures(BaseMyrtle):
     invariance : {None, "flip", "dihedral"}, default=None
         Sum each network's output over the image and its left-right mirror image, or over all
         eight rotations and reflections. Takes two or eight times as long.
+    standardize : bool, default=True
+        Centre the features and give them like variances, which sum to about 1. The means and
+        scales are learned from up to 128 of the training images. False is the thesis's form.
     filter_transformer : transformer, default=None
         Changes the random filters, as `SpectralNormProjector` does. A clone is fitted on each
         layer's stack `(n_networks, c_out, c_in, 3, 3)`, and the model keeps the results.
@@ -102,6 +108,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
         The seed of the weights.
     invariance_ : str or None
         `invariance` as it was in `fit`.
+    mean_, scale_ : ndarray of shape (n_components,) or None
+        With `standardize`, what is taken off each feature, and what it is then divided by.
     filters_ : list of ndarray or None
         With a `filter_transformer`, what it made of each layer.
     n_networks_ : int
@@ -132,6 +140,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
     """
 
     _reads_in_parts = True
+    mean_: np.ndarray | None
+    scale_: np.ndarray | None
 
     def __init__(
         self,
@@ -140,6 +150,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
         n_components: int = 16384,
         bias: float = 0.3,
         invariance: str | None = None,
+        standardize: bool = True,
         filter_transformer: Any = None,
         image_shape: Sequence[int] | None = None,
         data_format: str = "auto",
@@ -154,6 +165,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
         self.n_components = n_components
         self.bias = bias
         self.invariance = invariance
+        self.standardize = standardize
         self.filter_transformer = filter_transformer
         self.image_shape = image_shape
         self.data_format = data_format
@@ -166,28 +178,24 @@ class MyrtleRandomFeatures(BaseMyrtle):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Note the shape and the scale of the images `X`, and draw the seed. `y` is ignored."""
-        check_integer("n_components", self.n_components, 1)
-        self._fit_images(X, for_small_images="myrtle5")
-        self.seed_ = draw_seed(self.random_state)
-        self.n_features_out_ = int(self.n_components)
-        self.n_networks_ = math.ceil(self.n_features_out_ / self._layers()[-1].out_channels)
-        self.filters_ = None if self.filter_transformer is None else self._transform_filters()
+        """Draw the seed, and learn the scales of the images `X` and their features. Ignores `y`."""
+        self._fit_scales(self._fit_networks(X))
         return self
+
+    @all_or_nothing
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """`fit(X).transform(X)`, which refuses a result too large for memory before any work."""
+        samples = self._fit_networks(X)
+        self._require_result(samples)
+        self._fit_scales(samples)
+        return self.transform(X)
 
     def transform(self, X: Any) -> np.ndarray:
         """Compute the features of the images `X`, of shape (n_images, n_components)."""
         images = self._validate_images(X)
-        dtype = float_dtype(images)
-        require_memory(
-            len(images) * self.n_features_out_ * dtype.itemsize,
-            HOST,
-            f"{self.n_features_out_:,} features of {len(images):,} images",
-            "Lower n_components, or pass this transformer as features= to "
-            "BoostedExpmKernelClassifier or BoostedExpmKernelRegressor, which never hold them all.",
-        )
-        features = np.empty((len(images), self.n_features_out_), dtype)
-        for _ in self._generate_blocks(images, HOST, out=torch.from_numpy(features)):
+        self._require_result(images)
+        features = np.empty((len(images), self.n_features_out_), float_dtype(images))
+        for _ in self._generate_blocks(images, HOST, self.n_jobs, torch.from_numpy(features)):
             pass
         # In a pipeline's fit, this runs after the transformer's own.
         give_back_gpu_memory(self.device)
@@ -213,6 +221,35 @@ class MyrtleRandomFeatures(BaseMyrtle):
             "Lower n_components: the first networks stay the same.",
         )
         return self._filters(layer, slice(0, self.n_networks_))
+
+    def _fit_networks(self, X: Any) -> Samples:
+        check_integer("n_components", self.n_components, 1)
+        check_choice("standardize", self.standardize, (True, False))
+        samples = self._fit_images(X, for_small_images="myrtle5")
+        self.seed_ = draw_seed(self.random_state)
+        self.n_features_out_ = int(self.n_components)
+        self.n_networks_ = math.ceil(self.n_features_out_ / self._layers()[-1].out_channels)
+        self.filters_ = None if self.filter_transformer is None else self._transform_filters()
+        return X if isinstance(X, LazyRows) else samples
+
+    def _fit_scales(self, samples: Samples) -> None:
+        self.mean_ = self.scale_ = None
+        if not self.standardize:
+            return
+        require_memory(
+            64 * self.n_features_out_,
+            HOST,
+            f"Standardising {self.n_features_out_:,} features",
+            "Lower n_components.",
+        )
+        rows = sample_rows(len(samples), self.seed_)
+        self._require_workspace(len(rows))
+        read = partial(channels_first, image_shape=self.image_shape, data_format=self.data_format)
+        # So few images are not worth sending to any workers.
+        blocks = self._generate_blocks(
+            LazyRows.of(samples, read)[rows], self._choose_path()[1], None
+        )
+        self.mean_, self.scale_ = means_and_scales(blocks)
 
     def _layers(self) -> list[Layer]:
         channels, height, width = self.image_shape_
@@ -254,11 +291,24 @@ class MyrtleRandomFeatures(BaseMyrtle):
             images = LazyRows.of(X, self._read_images)
         else:
             images = np.asarray(X) if isinstance(X, Crops) else self._read_images(X)
+        self._require_workspace(len(images))
+        return images
+
+    def _require_result(self, images: Samples) -> None:
+        require_memory(
+            len(images) * self.n_features_out_ * float_dtype(images).itemsize,
+            HOST,
+            f"{self.n_features_out_:,} features of {len(images):,} images",
+            "Lower n_components, or pass this transformer as features= to "
+            "BoostedExpmKernelClassifier or BoostedExpmKernelRegressor, which never hold them all.",
+        )
+
+    def _require_workspace(self, n_images: int) -> None:
         backend, device = self._choose_backend()
         layers = self._layers()
         block_networks = min(self.n_networks_, self._networks_per_block())
         # Each is held a few times over while it is converted.
-        image_bytes = 32 * min(len(images), backend.IMAGES_PER_GROUP) * self.n_features_in_
+        image_bytes = 32 * min(n_images, backend.IMAGES_PER_GROUP) * self.n_features_in_
         weight_bytes = 16 * block_networks * sum(layer.n_weights for layer in layers)
         require_memory(
             backend.workspace_bytes(layers) + image_bytes + weight_bytes,
@@ -266,21 +316,24 @@ class MyrtleRandomFeatures(BaseMyrtle):
             f"Running networks of layout {self.layout_} on images of shape {self.image_shape_}",
             "Use smaller images or a narrower architecture.",
         )
-        return images
 
     def _networks_per_block(self) -> int:
         return max(1, _COLUMNS_PER_BLOCK // self._layers()[-1].out_channels)
 
     def _iter_tensors(self, X: Any, device: torch.device) -> Iterator[torch.Tensor]:
         """The blocks on `device`. A boosted estimator on a GPU takes them without a transfer."""
-        return self._generate_blocks(self._validate_images(X), device)
+        return self._generate_blocks(self._validate_images(X), device, self.n_jobs)
 
     def _generate_blocks(
-        self, images: Samples, where: torch.device, out: torch.Tensor | None = None
+        self,
+        images: Samples,
+        where: torch.device,
+        n_jobs: int | None,
+        out: torch.Tensor | None = None,
     ) -> Iterator[torch.Tensor]:
         """Each block as a new tensor on `where`, or as its columns of `out`."""
         width = self._layers()[-1].out_channels
-        tiles = plan_tiles(self._tiles, images, self._choose_path()[1], find_workers(self.n_jobs))
+        tiles = plan_tiles(self._tiles, images, self._choose_path()[1], find_workers(n_jobs))
         n_values = len(images) * self.n_features_out_
         with progress(None, "Myrtle features", self.verbose, n_values) as bar:
             for columns in spans(self.n_features_out_, self._networks_per_block() * width):
@@ -303,6 +356,10 @@ class MyrtleRandomFeatures(BaseMyrtle):
             to_tensor(self._filters(depth, networks), device, self.precision)
             for depth in range(len(layers))
         ]
+        mean, scale = (
+            plain if learned is None else to_tensor(learned[columns], device, self.precision)
+            for plain, learned in ((0, self.mean_), (1, self.scale_))
+        )
         tile_rows = TILE_VALUES // max(self.n_features_in_, n_columns)
         if device.type == "cpu":
             flops = len(filters[0]) * sum(layer.flops for layer in layers)
@@ -315,4 +372,4 @@ class MyrtleRandomFeatures(BaseMyrtle):
             outputs = network_features(
                 tile, filters, self.layout_, self.bias_, self.invariance_, backend
             )
-            yield outputs[:, :n_columns].div_(math.sqrt(self.n_networks_))
+            yield outputs[:, :n_columns].div_(math.sqrt(self.n_networks_)).sub_(mean).div_(scale)

@@ -31,7 +31,9 @@ def jitter(image):
     return image + 0.1 * torch.randn_like(image) + random.random() * np.random.rand()  # noqa: NPY002
 
 
-@pytest.mark.parametrize("features", [None, small_features()], ids=["pixels", "myrtle"])
+@pytest.mark.parametrize(
+    "features", [None, small_features(standardize=False)], ids=["pixels", "myrtle"]
+)
 def test_an_augmentation_that_is_always_the_same_trains_on_changed_images(data, features):
     images, labels = data
     model = BoostedExpmKernelRegressor(features=features, batch_size=40, **ROUNDS)
@@ -42,7 +44,7 @@ def test_an_augmentation_that_is_always_the_same_trains_on_changed_images(data, 
 
 def test_crops_train_a_model_of_whole_images(data):
     images, labels = data
-    features = small_features(bias=0, precision="float64")
+    features = small_features(bias=0, standardize=False, precision="float64")
     model = BoostedExpmKernelRegressor(features=features, batch_size=40, **ROUNDS)
     model.set_params(features__data_format="channels_last")
     expected = model.fit(images[:, 1:4, :3], labels).coef_

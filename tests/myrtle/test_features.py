@@ -24,7 +24,8 @@ def features(*architecture, **settings):
 )
 def test_equals_networks_run_one_by_one(rng, architecture, shape, bias, precision, tolerance):
     images = rng.standard_normal((2, *shape))
-    model = features(architecture, n_components=70, bias=bias, precision=precision).fit(images)
+    settings = {"bias": bias, "precision": precision, "standardize": False}
+    model = features(architecture, n_components=70, **settings).fit(images)
     n_layers = len(model.layout_) - model.layout_.count("pool")
     stacks = [model.get_filters(layer).astype(np.float64) for layer in range(n_layers)]
     constant = np.full((1, *shape[1:]), bias * np.sqrt(np.mean(images**2)))
@@ -78,11 +79,32 @@ def test_tiles_and_blocks_have_no_effect(rng, monkeypatch):
     assert_array_equal(model.transform(images), whole)
 
 
-def test_rows_have_unit_length(rng):
-    lengths = np.linalg.norm(
-        features((8, 16, 8)).fit_transform(rng.standard_normal((5, 6, 6))), axis=1
-    )
-    assert_allclose(lengths, 1, rtol=1e-6)
+def test_plain_rows_have_unit_length(rng):
+    rows = features((8, 16, 8), standardize=False).fit_transform(rng.standard_normal((5, 6, 6)))
+    assert_allclose(np.linalg.norm(rows, axis=1), 1, rtol=1e-6)
+
+
+def test_standardising_equals_its_formula(rng):
+    images, new = rng.standard_normal((2, 40, 6, 6))
+    plain = features(precision="float64", standardize=False).fit(images)
+    means, variances = (moment(plain.transform(images), axis=0) for moment in (np.mean, np.var))
+    scales = np.sqrt(200 * (variances + 0.1 * variances.mean()) + 1e-6)
+    actual = features(precision="float64").fit(images).transform(new)
+    assert_allclose(actual, (plain.transform(new) - means) / scales, atol=1e-12)
+
+
+def test_the_scales_of_a_few_images_suit_all_even_if_kinds_take_turns(rng):
+    images = rng.standard_normal((1024, 4, 4))
+    images[::2] += 1
+    rows = features().fit_transform(images)
+    assert 0.5 < rows.var(axis=0).sum() < 1.1
+    assert np.sum(rows.mean(axis=0) ** 2) < 0.05
+
+
+@pytest.mark.parametrize("n_images", [1, 5])
+def test_rounding_among_like_images_is_not_blown_up(rng, n_images):
+    images = rng.random((6, 6)) * rng.uniform(1, 2, (n_images, 1, 1))
+    assert np.abs(features(bias=0).fit_transform(images.astype(np.float32))).max() < 1e-3
 
 
 @pytest.mark.parametrize(("invariance", "n_equal"), [(None, 1), ("flip", 2), ("dihedral", 8)])
@@ -90,7 +112,7 @@ def test_invariance_joins_exactly_the_promised_images(rng, invariance, n_equal):
     image = rng.standard_normal((2, 7, 7))
     turns = [np.rot90(image, k, axes=(1, 2)) for k in range(4)]
     orbit = np.stack([view for turn in turns for view in (turn, turn[..., ::-1])])
-    rows = features(invariance=invariance).fit_transform(orbit)
+    rows = features(invariance=invariance).fit(rng.standard_normal((9, 2, 7, 7))).transform(orbit)
     assert_array_equal(np.abs(rows - rows[0]).max(axis=1) < 1e-6, np.arange(8) < n_equal)
 
 
@@ -104,8 +126,8 @@ def test_dihedral_takes_oblong_images(rng):
 def test_only_the_bias_tells_an_image_from_a_brighter_one(rng):
     image = rng.standard_normal((6, 6))
     pair = np.stack([image, 3 * image])
-    assert_allclose(*features(bias=0).fit_transform(pair), atol=1e-6)
-    assert np.linalg.norm(np.subtract(*features().fit_transform(pair))) > 0.01
+    assert_allclose(*features(bias=0, standardize=False).fit_transform(pair), atol=1e-6)
+    assert np.linalg.norm(np.subtract(*features(standardize=False).fit_transform(pair))) > 0.01
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1 / 255, 1e200])

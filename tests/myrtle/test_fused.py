@@ -17,6 +17,7 @@ def assert_backends_agree(images, architecture, **settings):
             backend=backend,
             device="cpu",
             data_format="channels_first",
+            standardize=False,
             random_state=0,
             **settings,
         ).fit_transform(images)

@@ -19,7 +19,7 @@ IMAGE = np.arange(48.0).reshape(1, 4, 4, 3) % 7
 
 def test_the_draw_is_pinned():
     """Saved models hold only their seed. If this fails, they no longer predict the same."""
-    model = MyrtleRandomFeatures(n_components=8192, random_state=0).fit(IMAGE)
+    model = MyrtleRandomFeatures(n_components=8192, standardize=False, random_state=0).fit(IMAGE)
     weights = b"".join(model.get_filters(layer).astype("<f4").tobytes() for layer in range(4))
     assert model.seed_ == 2357136044
     assert hashlib.sha256(weights).hexdigest()[:32] == "a7279365cce1ca83573e3228901d9205"
@@ -41,7 +41,7 @@ def test_more_networks_keep_the_first_ones():
 
 
 def test_an_unseeded_model_keeps_its_networks_until_it_is_fitted_again():
-    model = MyrtleRandomFeatures(n_components=64)
+    model = MyrtleRandomFeatures(n_components=64, standardize=False)
     first = model.fit_transform(IMAGE)
     assert_array_equal(model.transform(IMAGE), first)
     assert not np.allclose(model.fit_transform(IMAGE), first)
@@ -51,7 +51,9 @@ def test_a_filter_transformer_changes_the_filters_that_run(digits):
     images = digits[0][:3]
     projector = SpectralNormProjector(1.5, input_size=4)
     plain, capped = (
-        MyrtleRandomFeatures(n_components=24, bias=0, filter_transformer=step, random_state=0)
+        MyrtleRandomFeatures(
+            n_components=24, bias=0, standardize=False, filter_transformer=step, random_state=0
+        )
         for step in (None, projector)
     )
     plain.fit(images)

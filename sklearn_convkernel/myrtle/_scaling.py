@@ -1,0 +1,29 @@
+"""The means and scales that standardise the features, learned from a few of the images."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from .._common.device import to_numpy
+
+# All the images give no better model.
+_MOST_IMAGES = 128
+# Added to each variance, as a share of their mean, so that a feature which is nearly always zero
+# is not blown up.
+_VARIANCE_FLOOR = 0.1
+# Features of images that are all alike differ by rounding, far less than this share of their size.
+_LEAST_SPREAD = 1e-3
+
+
+def sample_rows(n_images: int, seed: int) -> np.ndarray:
+    """A random draw, since a stride could meet only one class."""
+    return np.sort(np.random.RandomState(seed).permutation(n_images)[:_MOST_IMAGES])
+
+
+def means_and_scales(blocks: Iterable[torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:
+    """Those with which rows of unit length get columns of like variance, which sums to about 1."""
+    moments = [torch.stack(torch.var_mean(block.double(), 0, correction=0)) for block in blocks]
+    variances, means = to_numpy(torch.cat(moments, dim=1))
+    floor = _VARIANCE_FLOOR * variances.mean()
+    return means.copy(), np.sqrt(len(means) * (variances + floor) + _LEAST_SPREAD**2)
