@@ -1,7 +1,7 @@
 """Kernel matrices that are read a tile at a time: stored, from a function, or named."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .._common.device import Values, float_dtype, to_tensor
-from .._common.gram import add_lower_gram, mirror_lower
+from .._common.gram import add_inner_products, add_lower_gram, mirror_lower
 from .._common.memory import TILE_VALUES, available_bytes, band_values, spans
 from .._common.progress import Verbose, progress
 from ._feature_matrix import FeatureMatrix
@@ -101,26 +101,39 @@ class NamedKernel:
             if self.name == "laplacian":
                 _add_l1_distances(sums, left, right)
             else:
-                sums.addmm_(left, right.T)
+                add_inner_products(sums, left, right)
                 row_squares += left.square().sum(dim=1)
                 column_squares += right.square().sum(dim=1)
         return self._finish(sums, row_squares, column_squares)
 
     def gram(self, rows: np.ndarray) -> torch.Tensor:
-        features = self.features
-        sums = features.zeros(len(rows), len(rows))
-        # Features that are being computed show their own progress.
-        verbose = features.compute is None and features.verbose
-        with progress(None, "Gram matrix", verbose, features.n_columns) as bar:
-            for _, block in features.blocks(rows):
-                if self.name == "laplacian":
-                    _add_l1_distances(sums, block, block)
-                else:
-                    add_lower_gram(sums, block)
-                bar.update(block.shape[1])
+        sums = self.features.zeros(len(rows), len(rows))
+        for block in self._blocks(rows):
+            if self.name == "laplacian":
+                _add_l1_distances(sums, block, block)
+            else:
+                add_lower_gram(sums, block)
         mirror_lower(sums)
         squares = sums.diagonal().clone()
         return self._finish(sums, squares, squares)
+
+    def lower_strips(self, bands: Sequence[slice]) -> list[torch.Tensor]:
+        """K[band, : band.stop] for each of the bands of rows that make up the training samples."""
+        add = _add_l1_distances if self.name == "laplacian" else add_inner_products
+        strips = [(band, self.features.zeros(band.stop - band.start, band.stop)) for band in bands]
+        for block in self._blocks(np.arange(len(self.features))):
+            for band, sums in strips:
+                add(sums, block[band], block[: band.stop])
+        squares = torch.cat([sums.diagonal(band.start) for band, sums in strips])
+        return [self._finish(sums, squares[band], squares[: band.stop]) for band, sums in strips]
+
+    def _blocks(self, rows: np.ndarray) -> Iterator[torch.Tensor]:
+        # Features that are being computed show their own progress.
+        verbose = self.features.compute is None and self.features.verbose
+        with progress(None, "Gram matrix", verbose, self.features.n_columns) as bar:
+            for _, block in self.features.blocks(rows):
+                yield block
+                bar.update(block.shape[1])
 
     def _finish(
         self, sums: torch.Tensor, row_squares: torch.Tensor, column_squares: torch.Tensor

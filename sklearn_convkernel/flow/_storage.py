@@ -7,6 +7,7 @@ from .._common.memory import HOST, fits_with_room, require_memory
 from ._feature_matrix import FeatureMatrix
 from ._kernels import FunctionKernel, Kernel, NamedKernel, StoredKernel, check_gram
 from ._spaces import DualSpace, PrimalSpace, Space
+from ._triangle import TriangleSpace, triangle_values
 
 # Features are kept beside their Gram matrix only while they are small, or not much larger than it.
 # Memory then does not grow with their number.
@@ -44,7 +45,7 @@ def named_kernel_space(kernel: NamedKernel, has_rounds: bool, prefer_primal: boo
     features = kernel.features
     primal_is_cheap = prefer_primal and features.compute is None
     if has_rounds and not primal_is_cheap and _can_keep_gram(features):
-        return DualSpace(_stored(kernel, len(features), features.device), len(features))
+        return TriangleSpace(kernel)
     if has_rounds and kernel.name == "linear":
         return PrimalSpace(features)
     return DualSpace(kernel, len(features))
@@ -57,7 +58,7 @@ def user_kernel_space(kernel: Kernel, n_rows: int, device: torch.device, costly:
     """
     if isinstance(kernel, FunctionKernel):
         if fits_with_room(8 * n_rows**2, device):
-            kernel = _stored(kernel, n_rows, device)
+            kernel = StoredKernel(kernel.gram(np.arange(n_rows)), device)
         elif costly or fits_with_room(8 * n_rows**2, HOST):
             kernel = StoredKernel(kernel.function(kernel.samples, kernel.samples), device)
     check_whole = n_rows <= _LARGEST_WHOLE_CHECK and fits_with_room(4 * 8 * n_rows**2, device)
@@ -68,9 +69,5 @@ def user_kernel_space(kernel: Kernel, n_rows: int, device: torch.device, costly:
 
 def _can_keep_gram(features: FeatureMatrix) -> bool:
     readable_at_once = features.compute is None or features.streams
-    n_bytes = len(features) ** 2 * features.dtype.itemsize
+    n_bytes = triangle_values(len(features)) * features.dtype.itemsize
     return readable_at_once and fits_with_room(n_bytes, features.device)
-
-
-def _stored(kernel: Kernel, n_rows: int, device: torch.device) -> StoredKernel:
-    return StoredKernel(kernel.gram(np.arange(n_rows)), device)

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from sklearn.metrics.pairwise import pairwise_kernels
+
+from sklearn_convkernel._common import gram
+from sklearn_convkernel._common.memory import HOST
+from sklearn_convkernel.flow import _triangle
+from sklearn_convkernel.flow._feature_matrix import FeatureMatrix
+from sklearn_convkernel.flow._kernels import NamedKernel
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-12)])
+@pytest.mark.parametrize("name", ["linear", "rbf", "laplacian", "poly"])
+def test_the_strips_act_as_the_whole_matrix(rng, monkeypatch, name, dtype, tolerance):
+    monkeypatch.setattr(_triangle, "_LEAST_STRIP_ROWS", 7)
+    monkeypatch.setattr(_triangle, "band_values", lambda device: 40)
+    monkeypatch.setattr(gram, "_CONVOLVED_ROWS", 16)
+    samples = rng.standard_normal((45, 6)) / 3
+    settings = {"gamma": 0.2, "degree": 2, "coef0": 1.0}
+    whole = pairwise_kernels(samples, metric=name, filter_params=True, **settings)
+    features = FeatureMatrix(samples, None, 6, HOST, False, dtype=np.dtype(dtype))
+    space = _triangle.TriangleSpace(NamedKernel(name, features, features, **settings))
+
+    for size in (1, 4, 20, 45):
+        rows, alpha = np.sort(rng.permutation(45)[:size]), rng.standard_normal((45, 3))
+        assert_allclose(space.gram(rows), whole[np.ix_(rows, rows)], atol=tolerance)
+        outputs = space.outputs(rows, torch.from_numpy(alpha))
+        assert_allclose(outputs, whole[rows] @ alpha, atol=tolerance)
+
+
+def test_a_large_matrix_takes_little_more_than_half_the_memory():
+    assert 0.5 < _triangle.triangle_values(50_000) / 50_000**2 < 0.52
