@@ -2,6 +2,7 @@
 
 As in the thesis, ZCA is fitted on all 50,000 normalised training images and the networks have no
 bias. All the subsets share one draw of the networks, so that the test images pass them only once.
+The row "ours" has far fewer myrtle7 features, with a bias, mirror images and standardising.
 """
 
 import numpy as np
@@ -10,6 +11,7 @@ from common import N_TEST, Data, cifar_parser, load_cifar, print_header, print_r
 from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleRandomFeatures, ZCATransformer
 
 PUBLISHED = {"myrtle5": 64.2, "myrtle7": 65.3, "myrtle10": 66.6}
+ROWS = [*PUBLISHED, "ours"]
 SUBSET_SIZE = 1280
 THESIS_FLOW_TIME = 1e5
 
@@ -40,13 +42,19 @@ def accuracies(
     return scores
 
 
+def make_features(row: str, n_components: int) -> MyrtleRandomFeatures:
+    if row == "ours":
+        return MyrtleRandomFeatures("myrtle7", n_components=65_536, invariance="flip")
+    return MyrtleRandomFeatures(row, n_components=n_components, bias=0, standardize=False)
+
+
 def summary(scores: np.ndarray) -> str:
     return f"{scores.mean():.1f}" + (f" ± {scores.std(ddof=1):.1f}" if len(scores) > 1 else "")
 
 
 def main() -> None:
     parser = cifar_parser(__doc__)
-    parser.add_argument("--architectures", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--subsets", type=int, default=5)
     parser.add_argument("--features", type=int, default=400_000)
     options = parser.parse_args()
@@ -54,11 +62,11 @@ def main() -> None:
     zca = ZCATransformer(0.3, normalize=True).fit(data.x_train)
 
     print_header("networks", "subsets", "thesis", "flow_time=1e5", "flow_time='auto'", "minutes")
-    for name in options.architectures:
-        features = MyrtleRandomFeatures(name, n_components=options.features, bias=0, random_state=0)
+    for name in options.rows:
+        features = make_features(name, options.features).set_params(random_state=0)
         scores, seconds = timed(accuracies, data, zca, features, options.subsets)
         columns = map(summary, scores.T)
-        print_row(name, options.subsets, PUBLISHED[name], *columns, f"{seconds / 60:.0f}")
+        print_row(name, options.subsets, PUBLISHED.get(name, ""), *columns, f"{seconds / 60:.0f}")
 
 
 if __name__ == "__main__":
