@@ -12,7 +12,7 @@ from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleRandomFeatures
 def main() -> None:
     parser = cifar_parser(__doc__)
     parser.add_argument("--architecture", default="myrtle7")
-    parser.add_argument("--features", type=int, default=102_400)
+    parser.add_argument("--features", type=int, default=73_728)
     options = parser.parse_args()
     data = load_cifar(options.data, n_test=10_000)
     model = BoostedExpmKernelClassifier(
