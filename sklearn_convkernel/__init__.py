@@ -1,5 +1,6 @@
 """Convolutional kernel methods and convolution spectra as scikit-learn estimators."""
 
+from . import datasets, plot
 from .exact._kernel import MyrtleKernel
 from .flow._classifier import BoostedExpmKernelClassifier
 from .flow._regressor import BoostedExpmKernelRegressor
@@ -27,6 +28,8 @@ __all__ = [
     "bidiagonal_bounds",
     "bidiagonal_singular_values",
     "cap_during_training",
+    "datasets",
+    "plot",
     "project_model",
     "spectral_norm_bound",
 ]

@@ -5,11 +5,23 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from sklearn import get_config
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags
 
 from .device import give_back_gpu_memory
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
+
+
+class ArrayTransformer(TransformerMixin, BaseEstimator):
+    """Takes samples with any number of axes, and keeps float32 as float32."""
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
 
 
 def public(cls: Class) -> Class:

@@ -16,7 +16,7 @@ from .._common.tasks import find_workers, shareable
 from ..myrtle._base import choose_path
 from ..myrtle._views import count_views
 from ._operands import Backend, count_activations
-from ._pairs import Settings, count_right_views, load_backend
+from ._pairs import KernelSettings, count_right_views, load_backend
 from ._tiling import Place, Tiling, compute_as_task
 
 # Checkpoints are found by their tiles' images, so these must not depend on the machine.
@@ -30,7 +30,7 @@ _USE_FEATURES = "Use MyrtleRandomFeatures, whose cost grows only in proportion t
 
 @dataclass(frozen=True)
 class Gram:
-    settings: Settings
+    settings: KernelSettings
     backend: str
     device: str
     folder: Path | None

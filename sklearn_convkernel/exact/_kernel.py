@@ -16,7 +16,7 @@ from .._common.progress import Verbose
 from ..myrtle._base import BaseMyrtle
 from ._gram import Gram
 from ._operands import ACTIVATIONS, stage_depths
-from ._pairs import Settings
+from ._pairs import KernelSettings
 
 
 @public
@@ -169,7 +169,7 @@ class MyrtleKernel(BaseMyrtle):
 
     def _gram(self) -> Gram:
         # As plain values, whose repr names the tiles of a checkpoint.
-        settings = Settings(
+        settings = KernelSettings(
             stage_depths(self.layout_),
             str(self.activation_),
             bool(self.final_activation_),

@@ -16,7 +16,7 @@ from . import _torch_stages
 from ._operands import ACTIVATIONS, Backend, Operand, norm_table, stage_sides
 
 
-class Settings(NamedTuple):
+class KernelSettings(NamedTuple):
     """All that a kernel value depends on, apart from its two images."""
 
     depths: tuple[int, ...]
@@ -34,7 +34,7 @@ def load_backend(fused: bool, device: torch.device) -> Backend:
     return import_module(f"._{device.type}_stages", __package__)
 
 
-def count_right_views(settings: Settings, height: int, width: int) -> int:
+def count_right_views(settings: KernelSettings, height: int, width: int) -> int:
     """How many views of the right image the sum over all pairs of views needs.
 
     Turning both images alike leaves the kernel as it is, so one view is enough, unless a pooling
@@ -50,7 +50,7 @@ class Block:
     """Some images (n, c, h, w). Their norms are computed once, and serve all their tiles."""
 
     images: np.ndarray
-    settings: Settings
+    settings: KernelSettings
     backend: Backend
     device: torch.device
     advance: Callable[[int], object]

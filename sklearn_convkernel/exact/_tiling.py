@@ -12,7 +12,7 @@ from .._common.checkpoint import file_name, fingerprint
 from .._common.device import full_precision, to_numpy
 from .._common.tasks import Shared
 from ._operands import Backend
-from ._pairs import Block, Settings
+from ._pairs import Block, KernelSettings
 
 # A block of images: whether they are of the right side, and the index of the first.
 Key = tuple[bool, int]
@@ -23,7 +23,7 @@ Place = tuple[Key, Key]
 class Tiling:
     """Square tiles of K(left, right) or, if `right` is None, of K(left, left)'s lower triangle."""
 
-    settings: Settings
+    settings: KernelSettings
     choose_backend: Callable[[], tuple[Backend, torch.device]]
     left: np.ndarray
     right: np.ndarray | None

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.linalg import norm
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags
+from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from sklearn.utils.validation import check_is_fitted
 
 from .._common.device import resolve_device
+from .._common.estimator import ArrayTransformer
 from .._common.images import DATA_FORMATS, channels_first
 from .._common.inputs import check_same_shape, validate_samples
 from .._common.lazy import LazyRows, Samples, rows_per_part
@@ -23,7 +23,7 @@ from ._layout import resolve_layout
 from ._views import INVARIANCES
 
 
-class BaseMyrtle(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class BaseMyrtle(ClassNamePrefixFeaturesOutMixin, ArrayTransformer):
     architecture: str | Sequence[int | str]
     bias: float
     invariance: str | None
@@ -35,12 +35,6 @@ class BaseMyrtle(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     n_jobs: int | None
     verbose: Verbose
     n_features_out_: int
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
 
     @property
     def _n_features_out(self) -> int:

@@ -14,7 +14,7 @@ from .._common.progress import Verbose
 from ._base import BaseFilterTransformer
 from ._filters import Filters
 from ._geometry import Geometry
-from ._settings import Settings
+from ._settings import LayerSettings
 from ._spectra import METHODS, Spectra, choose_method, compute_norms, compute_spectra, count_values
 
 
@@ -179,7 +179,7 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
     def norms_(self) -> np.ndarray:
         """`spectral_norm_` beside its bounds. On a large layer they cost as much as a spectrum."""
         check_is_fitted(self)
-        geometry = Settings(**self.geometry_).geometry(self.filter_shape_, self.input_size_)
+        geometry = LayerSettings(**self.geometry_).geometry(self.filter_shape_, self.input_size_)
         filters = to_tensor(self.filters_, resolve_device(self.device), np.float64)
         norms = compute_norms(filters, geometry, self.verbose, dense=self.method_ == "exact")
         return np.stack([to_numpy(column) for column in norms], axis=1)

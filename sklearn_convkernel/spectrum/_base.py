@@ -6,28 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._common.device import resolve_device
+from .._common.estimator import ArrayTransformer
 from .._common.parameters import check_verbose
 from ._filters import Filters, as_weights, holds_layers, read_layers, stack_weights
 from ._geometry import Geometry
-from ._settings import Settings
+from ._settings import LayerSettings
 
 
-class BaseFilterTransformer(TransformerMixin, BaseEstimator):
+class BaseFilterTransformer(ArrayTransformer):
     input_size: Any
     filter_shape: Any
     device: str
     verbose: Any
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
 
     def _read(self, X: Any, *, reset: bool) -> tuple[Filters, Geometry]:
         """The filters on the device. Weights that come after `fit` get the geometry seen there."""
@@ -56,11 +49,11 @@ class BaseFilterTransformer(TransformerMixin, BaseEstimator):
         weights = as_weights(X)
         given_shape = tuple(weights.shape)
         if reset:
-            names = set(Settings.__dataclass_fields__) & set(self.get_params())
-            settings = Settings(**{name: getattr(self, name) for name in names})
+            names = set(LayerSettings.__dataclass_fields__) & set(self.get_params())
+            settings = LayerSettings(**{name: getattr(self, name) for name in names})
             stack = stack_weights(weights, self.filter_shape, self.input_size, from_torch)
         else:
-            settings = Settings(**self.geometry_)
+            settings = LayerSettings(**self.geometry_)
             weights = weights[..., None] if settings.is_linear else weights
             stack = stack_weights(weights, self.filter_shape_, self.input_size, from_torch)
         return Filters(stack, settings, given_shape=given_shape)

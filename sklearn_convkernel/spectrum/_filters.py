@@ -12,7 +12,7 @@ from .._common.device import to_numpy, to_tensor
 from .._common.inputs import from_containers
 from .._common.memory import HOST
 from ._layers import check_weights, filter_of, settings_of, why_unreadable
-from ._settings import Settings, per_axis
+from ._settings import LayerSettings, per_axis
 
 # check_estimator feeds rows up to this wide.
 _WIDEST_BARE_ROW = 10
@@ -23,7 +23,7 @@ class Filters:
     """A stack of shape (n, c_out, c_in, ...), in the dtype and on the device that it came in."""
 
     stack: torch.Tensor
-    settings: Settings
+    settings: LayerSettings
     layers: list[nn.Module] = field(default_factory=list)
     given_shape: tuple[int, ...] = ()
 

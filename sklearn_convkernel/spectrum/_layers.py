@@ -13,7 +13,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ._settings import Settings
+from ._settings import LayerSettings
 
 LAYER_TYPES = (
     nn.Linear,
@@ -49,30 +49,30 @@ def why_unreadable(layer: Any) -> str | None:
     return None
 
 
-def settings_of(layer: Any) -> Settings:
+def settings_of(layer: Any) -> LayerSettings:
     if isinstance(layer, nn.Linear):
-        return Settings(is_linear=True)
+        return LayerSettings(is_linear=True)
     n_axes = len(layer.kernel_size)
 
-    def per_axis(value: Any) -> tuple[Any, ...]:
+    def broadcast(value: Any) -> tuple[Any, ...]:
         """Settings that were assigned later may be numbers or lists, which torch broadcasts."""
         values = tuple(value) if isinstance(value, tuple | list) else (value,)
         return values * n_axes if len(values) == 1 else values
 
-    padding = layer.padding if isinstance(layer.padding, str) else per_axis(layer.padding)
+    padding = layer.padding if isinstance(layer.padding, str) else broadcast(layer.padding)
     if layer.padding_mode != "zeros" and not layer.transposed:
         # These modes use the widths that the layer was built with, whatever `padding` says now.
         widths = layer._reversed_padding_repeated_twice
         before, after = tuple(widths[-2::-2]), tuple(widths[::-2])
         padding = before if before == after else tuple(zip(before, after, strict=True))
-    return Settings(
-        per_axis(layer.stride),
+    return LayerSettings(
+        broadcast(layer.stride),
         padding,
         layer.padding_mode,
-        per_axis(layer.dilation),
+        broadcast(layer.dilation),
         layer.groups,
         layer.transposed,
-        per_axis(layer.output_padding),
+        broadcast(layer.output_padding),
     )
 
 

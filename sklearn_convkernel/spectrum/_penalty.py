@@ -8,7 +8,7 @@ from torch import nn
 from .._common.device import full_precision
 from ._certificate import certify, choose_majorant
 from ._filters import Filters, as_weights, holds_layers, read_layers, stack_weights
-from ._settings import Settings
+from ._settings import LayerSettings
 
 
 def spectral_norm_bound(
@@ -55,7 +55,10 @@ def spectral_norm_bound(
         weights = as_weights(layer)
         # No bare matrix is taken for rows of 1x1 filters here: it is far likelier a Linear weight.
         stack = stack_weights(weights, filter_shape, input_size, from_torch=True)
-        filters, is_single = Filters(stack, Settings(**geometry)), weights.shape == stack.shape[1:]
+        filters, is_single = (
+            Filters(stack, LayerSettings(**geometry)),
+            weights.shape == stack.shape[1:],
+        )
     resolved = filters.settings.geometry(filters.shape, input_size)
     banks = resolved.split(filters.stack.double())
     with full_precision(banks.device):

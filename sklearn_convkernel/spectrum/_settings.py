@@ -11,7 +11,7 @@ from ._geometry import PADDING_MODES, Axis, Geometry
 
 
 @dataclass(frozen=True)
-class Settings:
+class LayerSettings:
     stride: Any = 1
     padding: Any = "same"
     padding_mode: str = "zeros"

@@ -23,7 +23,7 @@ from ._layers import (
     settings_of,
     why_unreadable,
 )
-from ._settings import Settings
+from ._settings import LayerSettings
 from ._snapshot import leaving_no_trace
 
 
@@ -34,7 +34,7 @@ class Use:
     name: str
     layer: Any
     input_size: tuple[int, ...] | None
-    settings: Settings
+    settings: LayerSettings
     batch_norm: Any = None
 
     def checked_filter(self) -> torch.Tensor:
@@ -130,7 +130,7 @@ class _Call:
 
     layer: nn.Module
     input_size: tuple[int, ...]
-    settings: Settings
+    settings: LayerSettings
     output: ref[torch.Tensor]
     version: int
     norms: list[Any] = field(default_factory=list)

@@ -3,12 +3,11 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
-from sklearn.utils import Tags
+from sklearn.base import OneToOneFeatureMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from .._common.device import float_dtype, full_precision, resolve_device, to_numpy, to_tensor
-from .._common.estimator import all_or_nothing, public, refuse_data_frames
+from .._common.estimator import ArrayTransformer, all_or_nothing, public, refuse_data_frames
 from .._common.inputs import check_same_shape, from_containers, validate_samples
 from .._common.memory import HOST, TILE_VALUES, require_memory, spans
 from .._common.parameters import check_choice, check_integer, check_number, check_verbose, draw_seed
@@ -23,7 +22,7 @@ _FEWEST_ROWS_PER_TILE = 64
 
 
 @public
-class ZCATransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class ZCATransformer(OneToOneFeatureMixin, ArrayTransformer):
     """Decorrelate the pixels of images, and keep them images.
 
     Along each principal axis of the training data, with variance `v`, the centred data is
@@ -154,12 +153,6 @@ class ZCATransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         samples = check_array(from_containers(X), allow_nd=True, estimator=self, input_name="X")
         return self._apply(samples, inverse=True)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
 
     def _choose_rank_and_solver(self, n_rows: int, width: int) -> tuple[int, str]:
         side = min(n_rows, width)
