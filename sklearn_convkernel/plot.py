@@ -28,7 +28,13 @@ _MOST_MARKERS = 64
 
 class _Display:
     def plot(self, ax: Any = None) -> Self:
-        """Draw on matplotlib axes, or on a new figure."""
+        """Draw the figure again.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, default=None
+            Where to draw. By default, on a new figure.
+        """
         if ax is None:
             pyplot = import_extra("matplotlib.pyplot", "plot")
             _, ax = pyplot.subplots(figsize=self._size(), layout="constrained")
@@ -47,6 +53,11 @@ class _Display:
 class SpectraDisplay(_Display):
     """The true spectrum of a filter, under those of its two circulants.
 
+    Parameters
+    ----------
+    spectra : dict of ndarray of shape (n_values,)
+        The singular values by each of the analyzer's methods.
+
     Examples
     --------
     >>> from sklearn_convkernel.plot import SpectraDisplay
@@ -58,7 +69,22 @@ class SpectraDisplay(_Display):
 
     @classmethod
     def from_filter(cls, layer: Any, input_size: Any, *, ax: Any = None, **settings: Any) -> Self:
-        """Draw one layer or filter bank. `settings` go to `ConvSpectrumAnalyzer`."""
+        """Draw one layer or filter bank.
+
+        Parameters
+        ----------
+        layer : torch layer, or weights of shape (c_out, c_in, ...)
+        input_size : int or tuple of int
+            The sides of its input.
+        ax : matplotlib Axes, default=None
+            Where to draw. By default, on a new figure.
+        **settings
+            Further parameters of `ConvSpectrumAnalyzer`, such as `stride`.
+
+        Returns
+        -------
+        display : SpectraDisplay
+        """
         analyzers = _analyze(layer, input_size, settings)
         return cls({name: a.singular_values_[0] for name, a in analyzers.items()}).plot(ax)
 
@@ -76,9 +102,15 @@ class SpectraDisplay(_Display):
 class SpectrumErrorDisplay(_Display):
     """The relative error of the circulants' spectra, and its two bounds, against the input size.
 
-    `errors`, `bounds` and `filter_free_bounds` hold a value per size for each circulant.
-    `zeroed_errors` are those of the circulant once its values are set to zero wherever the true
-    one is nearer to zero than to it, at the end of the spectrum.
+    Parameters
+    ----------
+    sides : ndarray of shape (n_sizes,)
+        The longest side of each input size.
+    errors, bounds, filter_free_bounds : dict of ndarray of shape (n_sizes,)
+        For each of the two circulants.
+    zeroed_errors : ndarray of shape (n_sizes,)
+        The errors of the circulant once its values are set to zero wherever the true one is
+        nearer to zero than to it, at the end of the spectrum.
 
     Examples
     --------
@@ -98,7 +130,21 @@ class SpectrumErrorDisplay(_Display):
     def from_filter(
         cls, layer: Any, input_sizes: Iterable[Any], *, ax: Any = None, **settings: Any
     ) -> Self:
-        """Draw one layer or filter bank. Each size takes a dense SVD, so keep them small."""
+        """Draw one layer or filter bank. Each size takes a dense SVD, so keep them small.
+
+        Parameters
+        ----------
+        layer : torch layer, or weights of shape (c_out, c_in, ...)
+        input_sizes : list of int or of tuples
+        ax : matplotlib Axes, default=None
+            Where to draw. By default, on a new figure.
+        **settings
+            Further parameters of `ConvSpectrumAnalyzer`, such as `stride`.
+
+        Returns
+        -------
+        display : SpectrumErrorDisplay
+        """
         sizes = list(input_sizes)
         runs = [_analyze(layer, size, settings) for size in sizes]
 
@@ -136,6 +182,15 @@ class SpectrumErrorDisplay(_Display):
 class ConvergenceDisplay(_Display):
     """How fast each method of `SpectralNormProjector` brings a filter's norm down to the cap.
 
+    Parameters
+    ----------
+    max_norm : float
+        The cap.
+    histories : dict of ndarray of shape (n_steps + 1,)
+        For each method, the norm at the start and after each step.
+    relative_distances : dict of float
+        For each method, the share by which the weights moved.
+
     Examples
     --------
     >>> from sklearn_convkernel.plot import ConvergenceDisplay
@@ -158,7 +213,23 @@ class ConvergenceDisplay(_Display):
         ax: Any = None,
         **settings: Any,
     ) -> Self:
-        """Draw one layer or filter bank. `settings` go to `SpectralNormProjector`."""
+        """Draw one layer or filter bank.
+
+        Parameters
+        ----------
+        layer : torch layer, or weights of shape (c_out, c_in, ...)
+        max_norm : float
+            The cap.
+        methods : list of str, default=("alternating", "extrapolated")
+        ax : matplotlib Axes, default=None
+            Where to draw. By default, on a new figure.
+        **settings
+            Further parameters of `SpectralNormProjector`, such as `stride`.
+
+        Returns
+        -------
+        display : ConvergenceDisplay
+        """
         fits = {
             m: SpectralNormProjector(max_norm, method=m, **settings).fit(layer) for m in methods
         }
@@ -188,6 +259,11 @@ class ConvergenceDisplay(_Display):
 class ModelNormsDisplay(_Display):
     """The norm of each layer of a model, with its certified interval.
 
+    Parameters
+    ----------
+    report : ModelReport
+        What `analyze_model` found.
+
     Examples
     --------
     >>> import torch
@@ -202,7 +278,18 @@ class ModelNormsDisplay(_Display):
 
     @classmethod
     def from_report(cls, report: ModelReport, *, ax: Any = None) -> Self:
-        """Draw what `analyze_model` found."""
+        """Draw what `analyze_model` found.
+
+        Parameters
+        ----------
+        report : ModelReport
+        ax : matplotlib Axes, default=None
+            Where to draw. By default, on a new figure.
+
+        Returns
+        -------
+        display : ModelNormsDisplay
+        """
         return cls(report).plot(ax)
 
     def _size(self) -> tuple[float, float]:

@@ -58,6 +58,8 @@ def load_image_folder(
     Returns
     -------
     data : Bunch
+        With these fields:
+
         images : uint8 ndarray of shape (n, height, width, 3)
             Sorted by class, then by file name. With `memmap_path`, a read-only memory map.
         target : int64 ndarray of shape (n,)

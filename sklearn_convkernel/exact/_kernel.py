@@ -137,7 +137,13 @@ class MyrtleKernel(BaseMyrtle):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Keep the training images `X`, and note their scale. `y` is ignored."""
+        """Keep the training images, and note their scale.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_images, ...)
+        y : ignored
+        """
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("final_activation", self.final_activation, (True, False))
         samples = self._fit_images(X, for_small_images="myrtle10")
@@ -149,13 +155,33 @@ class MyrtleKernel(BaseMyrtle):
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        """The kernel between `X` and the training images, of shape (n_images, n_training)."""
+        """The kernel between some images and the training images.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_images, ...)
+
+        Returns
+        -------
+        kernel : ndarray of shape (n_images, n_training_images)
+        """
         images = self._read_images(X)
         training = channels_first(self.X_fit_, self.image_shape, self.data_format)
         return self._gram().compute(images, training)
 
     def __call__(self, X: Any, Y: Any = None) -> np.ndarray:
-        """The kernel between `X` and `Y`, of shape (len(X), len(Y)). `Y` defaults to `X`."""
+        """The kernel between two sets of images.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_images, ...)
+        Y : array-like of shape (n_other_images, ...), default=None
+            By default, `X`.
+
+        Returns
+        -------
+        kernel : ndarray of shape (n_images, n_other_images)
+        """
         if isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype != object:
             raise ValueError(
                 f"kernel(X, Y) takes two sets of images, but X is one flat row of {len(X)} values. "

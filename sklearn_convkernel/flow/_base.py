@@ -45,10 +45,17 @@ class BaseBoostedExpm(BoostedModel):
     """Learns a matrix of targets. Subclasses code `y` into it and decode the outputs."""
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Fit to samples `X` and their labels or targets `y`.
+        """Fit the steps, settle the flow time and the rounds, and learn from all the samples.
 
-        Samples with the same value in `groups`, such as tiles of one scene or copies of one
-        image, are held out together.
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+            Rows or images; for a precomputed kernel, its matrix (n_samples, n_samples).
+        y : array-like of shape (n_samples,) or, for the regressor, (n_samples, n_outputs)
+            The labels or the targets.
+        groups : array-like of shape (n_samples,), default=None
+            Samples with the same value, such as tiles of one scene or copies of one image, are
+            held out together.
         """
         self._check_parameters()
         is_warm = self.warm_start and hasattr(self, "coef_path_")

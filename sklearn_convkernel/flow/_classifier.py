@@ -23,22 +23,106 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
     """Kernel classification by gradient flow, boosted over random batches of samples.
 
     Codes each class as a column of +1 and -1, learns the columns as `BoostedExpmKernelRegressor`
-    does, and predicts the class with the largest output. It has that class's parameters and
-    attributes, and those below. Without `groups`, its random folds are stratified.
+    does, and predicts the class with the largest output. Without `groups`, its random folds are
+    stratified.
 
     Parameters
     ----------
+    preprocess : transformer, default=None
+        Fitted on `X` and applied to it first.
+    augment : callable, default=None
+        A random change of one float image `(channels, height, width)`, such as a torchvision v2
+        transform. It acts after `preprocess`, on training images only, anew in each round, and is
+        seeded by `random_state`. Before `MyrtleRandomFeatures` it may crop.
+        It needs the linear kernel.
+    features : transformer, default=None
+        Fitted and applied last. If it has `iter_blocks`, as `MyrtleRandomFeatures` has, the
+        matrix of features need never exist. Both transformers are cloned, and follow this
+        estimator's `random_state`, `device`, `n_jobs` and `verbose` unless they set their own.
+    kernel : str or callable, default="linear"
+        "linear", "rbf", "laplacian" or "poly", on the flattened output of the steps above;
+        a `MyrtleKernel`, of which a clone is fitted; a function `kernel(X, Y)` that returns a Gram
+        matrix; or "precomputed". It may be singular, but not indefinite.
+    gamma : float or "scale", default="scale"
+        For "rbf", "laplacian" and "poly", as in scikit-learn. "scale" is one over the number of
+        features times their variance, or for "laplacian" their standard deviation.
+    degree : int, default=3
+        The degree of "poly".
+    coef0 : float, default=1.0
+        The constant term of "poly".
+    flow_time : float or "auto", default="auto"
+        The time `t` of each solve. "auto" chooses it on held-out samples.
+    learning_rate : float, default=1.0
+        The factor, at most 2, on each round's mean. A single solve does not use it.
+    batch_size : int, default=2560
+        The most samples in a batch. Data past one batch gets at least two a round.
+    coverage : float, default=2/3
+        The least share of the samples that a round's batches cover.
+    max_iter : int, default=100
+        The most rounds.
+    early_stopping : bool, default=True
+        Find the best number of rounds on held-out samples, then fit that many on all samples.
+    cv : int, float, splitter or list of splits, default=5
+        How samples are held out: a number of random folds, a fraction, or a scikit-learn
+        splitter. Folds and fractions keep each of `groups` on one side. Data of one batch uses
+        all the splits; larger data the last few, enough to hold out 500 samples.
+    solver : {"auto", "dual", "primal"}, default="auto"
+        A "dual" model keeps the training samples and a coefficient for each. A "primal" model
+        keeps a coefficient per feature, and needs the linear kernel. They predict the same.
+        "auto" is primal for the linear kernel, if its coefficients fit in memory.
+    fit_intercept : bool, default=True
+        Fit an intercept, which is not regularised.
     class_weight : dict, "balanced" or None, default=None
         The weight of each class in the loss, and in the score of held-out samples. "balanced"
         gives all classes the same total weight.
+    warm_start : bool, default=False
+        Keep the fitted steps and rounds, and add rounds up to `max_iter` in all. Data of one
+        batch, without `augment`, takes a single solve; if the model did too, it is fitted anew.
+    checkpoint_dir : str or path, default=None
+        A folder in which finished rounds are kept. The same fit then goes on from the last one.
+    device : str, default="auto"
+        "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
+    n_jobs : int, default=None
+        Run feature blocks, kernel tiles and batches as joblib tasks on this many workers, such as
+        those of a Dask cluster. None works in this process, which already uses all its cores.
+    random_state : int, RandomState instance or None, default=None
+        Seeds the batches, the hold-outs and the augmentation.
+    verbose : bool or "auto", default="auto"
+        Show progress bars. "auto" does so for long work in a terminal or a notebook.
 
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
         The labels.
+    coef_ : ndarray of shape (n_outputs, n_features)
+        The coefficients of a primal model. There is an output per class, or one for two classes.
+    dual_coef_ : ndarray of shape (n_samples, n_outputs)
+        The coefficients of a dual model.
+    intercept_ : ndarray of shape (n_outputs,)
+        The intercept.
+    coef_path_, intercept_path_ : ndarray
+        The model after each round: `(n_features or n_samples, n_iter_, n_outputs)` and
+        `(n_iter_, n_outputs)`.
+    X_fit_ : ndarray
+        The preprocessed training samples of a dual model.
+    n_iter_ : int
+        The number of rounds in the model.
     validation_scores_ : ndarray
-        The held-out R^2 of the coded classes, after shrinking the outputs by up to a half where
-        that helps. It follows accuracy, with far less noise.
+        The held-out R^2 after each round that was tried; for a single solve, at the chosen time.
+        It is that of the coded classes, after shrinking the outputs by up to a half where that
+        helps, and follows accuracy with far less noise. Empty if nothing was held out for it.
+    flow_time_, solver_, kernel_, gamma_, degree_, coef0_
+        What the parameters of these names came to.
+    preprocess_, features_ : transformer or None
+        The fitted clones.
+    seed_, parameters_, has_rounds_, X_fingerprint_
+        What a warm start needs to know of this fit.
+    n_features_in_ : int
+        The number of values in a sample.
+
+    References
+    ----------
+    M. Vinnichenko, "A Practical Implementation of Kernel Models of Deep Learning", 2021.
 
     Examples
     --------
@@ -105,16 +189,43 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
         self.class_weight = class_weight
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The output per class; for two classes, one that is positive for `classes_[1]`."""
+        """The output per class; for two classes, one that is positive for `classes_[1]`.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+
+        Returns
+        -------
+        outputs : ndarray of shape (n_samples, n_classes) or (n_samples,)
+        """
         outputs = self._outputs(X, slice(-1, None))[:, 0]
         return outputs[:, 0] if len(self.classes_) == 2 else outputs
 
     def predict(self, X: Any) -> np.ndarray:
-        """Predict the labels of `X`."""
+        """Predict the labels of the samples.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+
+        Returns
+        -------
+        labels : ndarray of shape (n_samples,)
+        """
         return self._decode(self._outputs(X, slice(-1, None))[:, 0])
 
     def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
-        """Yield the labels predicted after each round. The features of `X` are computed once."""
+        """Yield the labels predicted after each round. The features of `X` are computed once.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+
+        Yields
+        ------
+        labels : ndarray of shape (n_samples,)
+        """
         return map(self._decode, self._outputs(X, slice(None)).swapaxes(0, 1))
 
     def _code_targets(self, y: Any, samples: np.ndarray) -> Targets:

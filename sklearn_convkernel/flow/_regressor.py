@@ -92,8 +92,8 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
     intercept_ : float or ndarray of shape (n_outputs,)
         The intercept.
     coef_path_, intercept_path_ : ndarray
-        The model after each round: (n_features or n_samples, n_iter_, n_outputs) and
-        (n_iter_, n_outputs).
+        The model after each round: `(n_features or n_samples, n_iter_, n_outputs)` and
+        `(n_iter_, n_outputs)`.
     X_fit_ : ndarray
         The preprocessed training samples of a dual model.
     n_iter_ : int
@@ -125,12 +125,30 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
     """
 
     def predict(self, X: Any) -> np.ndarray:
-        """Predict the targets of `X`."""
+        """Predict the targets of the samples.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+
+        Returns
+        -------
+        targets : ndarray of shape (n_samples,) or (n_samples, n_outputs)
+        """
         outputs = self._outputs(X, slice(-1, None))
         return self._shape_like_targets(outputs[:, 0])
 
     def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
-        """Yield the predictions after each round. The features of `X` are computed once."""
+        """Yield the predictions after each round. The features of `X` are computed once.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+
+        Yields
+        ------
+        targets : ndarray of shape (n_samples,) or (n_samples, n_outputs)
+        """
         return map(self._shape_like_targets, self._outputs(X, slice(None)).swapaxes(0, 1))
 
     def _code_targets(self, y: Any, samples: np.ndarray) -> Targets:

@@ -178,7 +178,13 @@ class MyrtleRandomFeatures(BaseMyrtle):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Draw the seed, and learn the scales of the images `X` and their features. Ignores `y`."""
+        """Draw the seed, and learn the scales of the images and of their features.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_images, ...)
+        y : ignored
+        """
         self._fit_scales(self._fit_networks(X))
         return self
 
@@ -191,7 +197,16 @@ class MyrtleRandomFeatures(BaseMyrtle):
         return self.transform(X)
 
     def transform(self, X: Any) -> np.ndarray:
-        """Compute the features of the images `X`, of shape (n_images, n_components)."""
+        """Compute the features of the images.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_images, ...)
+
+        Returns
+        -------
+        features : ndarray of shape (n_images, n_components)
+        """
         images = self._validate_images(X)
         self._require_result(images)
         features = np.empty((len(images), self.n_features_out_), float_dtype(images))
@@ -202,14 +217,29 @@ class MyrtleRandomFeatures(BaseMyrtle):
         return features
 
     def iter_blocks(self, X: Any) -> Iterator[np.ndarray]:
-        """Yield the columns of `transform(X)` from left to right, about 4,096 at a time."""
+        """Yield the columns of `transform(X)` from left to right, about 4,096 at a time.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_images, ...)
+
+        Yields
+        ------
+        block : ndarray of shape (n_images, n_columns)
+        """
         return map(to_numpy, self._iter_tensors(X, HOST))
 
     def get_filters(self, layer: int) -> np.ndarray:
         """The filters of one convolution, counted from 0, of all the networks.
 
-        The shape is (n_networks_, c_out, c_in, 3, 3). In layer 0, the last input channel is the
-        constant one, unless `bias_` is 0.
+        Parameters
+        ----------
+        layer : int
+
+        Returns
+        -------
+        filters : ndarray of shape (n_networks, c_out, c_in, 3, 3)
+            In layer 0, the last input channel is the constant one, unless `bias_` is 0.
         """
         check_is_fitted(self)
         layers = self._layers()

@@ -68,6 +68,8 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
         computed when first read.
     spectral_norm_bounds_ : ndarray of shape (n_filters, 2)
         Certified lower and upper bounds of that norm.
+    norms_ : ndarray of shape (n_filters, 3)
+        The norm beside its two bounds.
     error_bound_ : ndarray of shape (n_filters,)
         A bound on the Euclidean distance of `singular_values_` from the true values, as a share
         of the length of the true spectrum. The shorter of the two is extended with zeros.
@@ -137,7 +139,13 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
 
     @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Compute the spectra of the layers or weights `X`. `y` is ignored."""
+        """Compute the spectra of the layers or weights.
+
+        Parameters
+        ----------
+        X : layer, list of layers, or array-like of shape ([n_filters,] c_out, c_in, ...)
+        y : ignored
+        """
         check_choice("method", self.method, METHODS)
         if self.n_values is not None:
             check_integer("n_values", self.n_values, 1)
@@ -159,7 +167,16 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        """The singular values of other filters of the fitted shape: (n_filters, n_values)."""
+        """The singular values of other filters of the fitted shape.
+
+        Parameters
+        ----------
+        X : layer, list of layers, or array-like of shape ([n_filters,] c_out, c_in, ...)
+
+        Returns
+        -------
+        values : ndarray of shape (n_filters, n_values)
+        """
         filters, geometry = self._read(X, reset=False)
         return _to_result(self._spectra(filters, geometry), filters)
 

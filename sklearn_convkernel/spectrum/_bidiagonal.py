@@ -73,6 +73,13 @@ def bidiagonal_bounds(t0: float, t1: float, n: int) -> np.ndarray:
     Each value is within `pi * min(|t0|, |t1|) / n` of the circulant's. The exception is the last
     one when `|t1 / t0| > (n + 1) / n`, which is always at most `|t0|^n / |t1|^(n - 1)`.
 
+    Parameters
+    ----------
+    t0, t1 : float
+        The taps.
+    n : int
+        The length of the input.
+
     Returns
     -------
     bounds : ndarray of shape (n, 2)

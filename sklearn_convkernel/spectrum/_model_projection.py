@@ -97,8 +97,21 @@ def cap_during_training(
     """Cap the layers of a model in place: now, and after each `every` steps of an optimizer.
 
     The caps hold just after each projection, so call `project()` on the handle before you
-    evaluate or save the model. `model`, `example`, `max_norm` and `device` are as for
-    `project_model`.
+    evaluate or save the model.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+    optimizer : torch.optim.Optimizer
+        The one that trains `model`.
+    example : tensor, tuple or dict
+        The model's input, as for `project_model`. The caps hold at its size.
+    max_norm : float or dict, default=1.0
+        The cap of each layer, or caps by name for only those layers.
+    every : int, default=100
+        The optimizer's steps between two projections.
+    device : str, default="auto"
+        Where the projections are computed. The model stays where it is.
 
     Returns
     -------
@@ -127,7 +140,21 @@ def cap_during_training(
 
 
 class CapHandle:
-    """The capping that `cap_during_training` has started."""
+    """The capping that `cap_during_training` has started. Only that function makes one.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sklearn_convkernel import cap_during_training, spectral_norm_bound
+    >>> conv = torch.nn.Conv2d(3, 8, 3)
+    >>> optimizer = torch.optim.SGD(conv.parameters())
+    >>> handle = cap_during_training(conv, optimizer, torch.zeros(1, 3, 16, 16), max_norm=1.0)
+    >>> conv.weight.data *= 10
+    >>> handle.project()
+    >>> bool(spectral_norm_bound(conv, 16) <= 1)
+    True
+    >>> handle.remove()
+    """
 
     def __init__(
         self, jobs: list["_Job"], optimizer: torch.optim.Optimizer, every: int, device: str

@@ -55,7 +55,7 @@ class SpectralNormProjector(OneToOneFeatureMixin, BaseFilterTransformer):
     ----------
     n_iter_ : int
         The most steps that a filter given to `fit` took. Finding that it needs none counts as one.
-    norm_history_ : ndarray of shape (n_filters, n_iter_ + 1)
+    norm_history_ : ndarray of shape (n_filters, n_iter + 1)
         The certified norm at the start, and an estimate of it after each step. A filter that
         stopped early repeats its last value.
     certified_norm_ : ndarray of shape (n_filters,)
@@ -123,12 +123,27 @@ class SpectralNormProjector(OneToOneFeatureMixin, BaseFilterTransformer):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Cap the layers or weights `X`, and keep the account of it. `y` is ignored."""
+        """Cap the layers or weights, and keep the account of it.
+
+        Parameters
+        ----------
+        X : layer, list of layers, or array-like of shape ([n_filters,] c_out, c_in, ...)
+        y : ignored
+        """
         self._fit(X)
         return self
 
     def transform(self, X: Any) -> Any:
-        """Cap filters of the fitted shape. `X` itself is left as it is."""
+        """Cap filters of the fitted shape. `X` itself is left as it is.
+
+        Parameters
+        ----------
+        X : layer, list of layers, or array-like of shape ([n_filters,] c_out, c_in, ...)
+
+        Returns
+        -------
+        capped : layer, list of layers, or ndarray of the shape of X
+        """
         return self._result(X, *self._project(X, reset=False))
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:

@@ -26,9 +26,29 @@ _MATRIX = Geometry((Axis(size=1, taps=1),))
 class LayerNorms(NamedTuple):
     """A row of a `ModelReport`: one layer at one input size.
 
-    `lower` and `upper` are certified bounds of `spectral_norm`. `reshaped_norm` is the norm of the
-    weight as a matrix with a row per output channel, which torch's `spectral_norm` divides by.
-    `batch_norm` names the module that was folded in, if one was.
+    Attributes
+    ----------
+    name, type : str
+        The layer's name in the model, and that of its class.
+    weight_shape, input_size : tuple of int
+        The shape of its weight, and the sides of its input: none for a Linear layer.
+    spectral_norm, lower, upper : float
+        The norm of the layer as it really runs, and certified bounds of it.
+    reshaped_norm : float
+        The norm of the weight as a matrix with a row per output channel, which torch's
+        `spectral_norm` divides by.
+    batch_norm : str or None
+        The name of the module that was folded in, if one was.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sklearn_convkernel import analyze_model
+    >>> [row] = analyze_model(torch.nn.Conv2d(3, 8, 3), torch.zeros(1, 3, 16, 12))
+    >>> row.weight_shape, row.input_size
+    ((8, 3, 3, 3), (16, 12))
+    >>> row.lower <= row.spectral_norm <= row.upper
+    True
     """
 
     name: str
@@ -53,6 +73,15 @@ class ModelReport:
         A row per layer. A layer that ran at several input sizes has a row for each.
     skipped : dict
         The reason, by name, for every other module that has weights.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sklearn_convkernel import analyze_model
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8))
+    >>> report = analyze_model(model, torch.zeros(1, 3, 16, 16))
+    >>> [row.name for row in report], report.skipped
+    (['0'], {'1': 'not a convolution or a Linear layer'})
     """
 
     rows: list[LayerNorms]

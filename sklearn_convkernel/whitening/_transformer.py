@@ -54,11 +54,11 @@ class ZCATransformer(OneToOneFeatureMixin, ArrayTransformer):
 
     Attributes
     ----------
-    mean_ : ndarray of shape (n_features_in_,)
+    mean_ : ndarray of shape (n_pixels,)
         The training mean, or zeros with `normalize=True`.
-    components_ : ndarray of shape (n_components_, n_features_in_)
+    components_ : ndarray of shape (n_components, n_pixels)
         The principal axes. Directions without variance are left out.
-    explained_variance_, gains_ : ndarray of shape (n_components_,)
+    explained_variance_, gains_ : ndarray of shape (n_components,)
         The variance along each axis, and the factor by which it is multiplied.
     complement_gain_ : float
         The factor for all other directions.
@@ -104,7 +104,13 @@ class ZCATransformer(OneToOneFeatureMixin, ArrayTransformer):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Find the principal axes of `X`, of shape (n_samples, ...). `y` is ignored."""
+        """Find the principal axes of the samples.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+        y : ignored
+        """
         check_number("regularization", self.regularization, allow_zero=True, or_else="auto")
         check_integer("n_components", self.n_components, 1, or_else="auto")
         check_choice("normalize", self.normalize, (True, False))
@@ -141,7 +147,16 @@ class ZCATransformer(OneToOneFeatureMixin, ArrayTransformer):
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        """Whiten `X`. The result has its shape."""
+        """Whiten the samples.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+
+        Returns
+        -------
+        whitened : ndarray of the shape of X
+        """
         check_is_fitted(self)
         samples = validate_samples(self, X, reset=False)
         if samples.ndim > 2:
@@ -149,7 +164,16 @@ class ZCATransformer(OneToOneFeatureMixin, ArrayTransformer):
         return self._apply(samples, inverse=False)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
-        """Undo `transform`. With `normalize=True`, samples come back centred and of length 1."""
+        """Undo `transform`. With `normalize=True`, samples come back centred and of length 1.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+
+        Returns
+        -------
+        samples : ndarray of the shape of X
+        """
         check_is_fitted(self)
         samples = check_array(from_containers(X), allow_nd=True, estimator=self, input_name="X")
         return self._apply(samples, inverse=True)

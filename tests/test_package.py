@@ -1,0 +1,53 @@
+import ast
+import sys
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+import torch
+
+import sklearn_convkernel
+from sklearn_convkernel import analyze_model
+from sklearn_convkernel.plot import ModelNormsDisplay
+
+ROOT = Path(sklearn_convkernel.__file__).parent
+# Beside itself and `_common`.
+MAY_IMPORT = {"exact": {"myrtle"}, "plot": {"spectrum"}}
+
+
+def own_imports():
+    """The modules of the package that each one imports, all by their full names."""
+    imports = {}
+    for file in ROOT.rglob("*.py"):
+        *package, stem = file.relative_to(ROOT.parent).with_suffix("").parts
+        if stem != "__init__":
+            imports[".".join([*package, stem])] = {
+                resolve_name("." * node.level + (node.module or alias.name), ".".join(package))
+                for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+                if isinstance(node, ast.ImportFrom) and node.level
+                for alias in node.names
+            }
+    return imports
+
+
+def test_imports_run_one_way():
+    imports = own_imports()
+    for module in TopologicalSorter(imports).static_order():  # It raises on a cycle.
+        subject = module.split(".")[1]
+        allowed = {subject, "_common", *MAY_IMPORT.get(subject, ())}
+        assert {other.split(".")[1] for other in imports[module]} <= allowed, module
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "use"),
+    [
+        ("matplotlib.pyplot", "plot", ModelNormsDisplay.from_report),
+        ("pandas", "pandas", lambda report: report.to_frame()),
+    ],
+)
+def test_a_missing_extra_names_its_install_command(monkeypatch, module, extra, use):
+    report = analyze_model(torch.nn.Linear(2, 2), torch.zeros(1, 2))
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModuleNotFoundError, match=rf'pip install "\.\[{extra}\]"'):
+        use(report)
