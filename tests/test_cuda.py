@@ -106,7 +106,9 @@ def test_a_precomputed_kernel_on_the_gpu_gives_numpy(digits, work_on_card):
 def test_tf32_is_suspended_and_restored(digits, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
     single, double = (
-        small_features(architecture="myrtle10", precision=precision).fit_transform(digits[0])
+        small_features(
+            architecture="myrtle10", standardize=False, precision=precision
+        ).fit_transform(digits[0])
         for precision in ("float32", "float64")
     )
     assert relative_error(single, double) < 2e-5

@@ -115,8 +115,11 @@ def test_very_long_images_are_left_to_torch(rng, fused, monkeypatch, sides):
 @pytest.mark.parametrize(
     ("model", "tolerance"),
     [
-        (MyrtleRandomFeatures("myrtle5", random_state=0), 1e-5),
-        (MyrtleRandomFeatures("myrtle10", n_components=1024, random_state=0), 3e-3),
+        (MyrtleRandomFeatures("myrtle5", standardize=False, random_state=0), 1e-5),
+        (
+            MyrtleRandomFeatures("myrtle10", n_components=1024, standardize=False, random_state=0),
+            3e-3,
+        ),
         (MyrtleKernel(), 1e-5),
         (MyrtleKernel(activation="relu"), 1e-5),
     ],

@@ -71,7 +71,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
         eight rotations and reflections. Takes two or eight times as long.
     standardize : bool, default=True
         Centre the features and give them like variances, which sum to about 1. The means and
-        scales are learned from up to 128 of the training images. False is the thesis's form.
+        scales are learned from up to 128 of the training images; if those are all alike, the
+        features stay as they are. False is the thesis's form.
     filter_transformer : transformer, default=None
         Changes the random filters, as `SpectralNormProjector` does. A clone is fitted on each
         layer's stack `(n_networks, c_out, c_in, 3, 3)`, and the model keeps the results.

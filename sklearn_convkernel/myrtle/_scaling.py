@@ -13,6 +13,7 @@ _MOST_IMAGES = 128
 # is not blown up.
 _VARIANCE_FLOOR = 0.1
 # Features of images that are all alike differ by rounding, far less than this share of their size.
+# They say nothing of any scale.
 _LEAST_SPREAD = 1e-3
 
 
@@ -25,5 +26,7 @@ def means_and_scales(blocks: Iterable[torch.Tensor]) -> tuple[np.ndarray, np.nda
     """Those with which rows of unit length get columns of like variance, which sums to about 1."""
     moments = [torch.stack(torch.var_mean(block.double(), 0, correction=0)) for block in blocks]
     variances, means = to_numpy(torch.cat(moments, dim=1))
+    if variances.sum() < _LEAST_SPREAD**2:
+        return np.zeros(len(means)), np.ones(len(means))
     floor = _VARIANCE_FLOOR * variances.mean()
-    return means.copy(), np.sqrt(len(means) * (variances + floor) + _LEAST_SPREAD**2)
+    return means.copy(), np.sqrt(len(means) * (variances + floor))

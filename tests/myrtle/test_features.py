@@ -88,7 +88,7 @@ def test_standardising_equals_its_formula(rng):
     images, new = rng.standard_normal((2, 40, 6, 6))
     plain = features(precision="float64", standardize=False).fit(images)
     means, variances = (moment(plain.transform(images), axis=0) for moment in (np.mean, np.var))
-    scales = np.sqrt(200 * (variances + 0.1 * variances.mean()) + 1e-6)
+    scales = np.sqrt(200 * (variances + 0.1 * variances.mean()))
     actual = features(precision="float64").fit(images).transform(new)
     assert_allclose(actual, (plain.transform(new) - means) / scales, atol=1e-12)
 
@@ -102,9 +102,10 @@ def test_the_scales_of_a_few_images_suit_all_even_if_kinds_take_turns(rng):
 
 
 @pytest.mark.parametrize("n_images", [1, 5])
-def test_rounding_among_like_images_is_not_blown_up(rng, n_images):
-    images = rng.random((6, 6)) * rng.uniform(1, 2, (n_images, 1, 1))
-    assert np.abs(features(bias=0).fit_transform(images.astype(np.float32))).max() < 1e-3
+def test_images_that_are_all_alike_leave_the_features_plain(rng, n_images):
+    images, new = rng.random((6, 6)) * rng.uniform(1, 2, (n_images, 1, 1)), rng.random((3, 6, 6))
+    plain = features(bias=0, standardize=False).fit(images)
+    assert_array_equal(features(bias=0).fit(images).transform(new), plain.transform(new))
 
 
 @pytest.mark.parametrize(("invariance", "n_equal"), [(None, 1), ("flip", 2), ("dihedral", 8)])

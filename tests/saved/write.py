@@ -58,7 +58,8 @@ def cases():
 
 
 def fit_with_checkpoint(folder):
-    rows = np.random.RandomState(0).standard_normal((24, 3))
+    # The files are found by a hash of these, so they must be the same to the bit everywhere.
+    rows = np.random.RandomState(0).randint(256, size=(24, 3)) / 256
     model = BoostedExpmKernelRegressor(kernel="rbf", checkpoint_dir=folder, device="cpu", **ROUNDS)
     return model.fit(rows, rows[:, 0]).predict(rows)
 
