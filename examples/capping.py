@@ -1,4 +1,10 @@
-"""Halve the norm of a layer, and see why the report's second process is no way to do it."""
+"""
+Capping one layer
+=================
+
+Halve the norm of a layer by each method, and see why the second process of Grishina's report is no
+way to do it.
+"""
 
 import matplotlib.pyplot as plt
 import numpy as np

@@ -1,4 +1,9 @@
-"""Classify handwritten digits with random convolutional networks, beside an SVC."""
+"""
+Quickstart
+==========
+
+Classify handwritten digits with random convolutional networks, beside an SVC.
+"""
 
 import matplotlib.pyplot as plt
 from sklearn.datasets import load_digits

@@ -1,4 +1,10 @@
-"""How well two circulants predict the spectrum of a zero-padded convolution."""
+"""
+Toeplitz and circulant spectra
+==============================
+
+A zero-padded convolution is a Toeplitz matrix. These figures, after Grishina's report, show how
+well two circulants predict its singular values.
+"""
 
 import matplotlib.pyplot as plt
 import numpy as np
