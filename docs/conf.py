@@ -1,0 +1,38 @@
+"""The Sphinx site. Building it runs every example."""
+
+from importlib.metadata import version as installed_version
+
+project = "sklearn-convkernel"
+release = installed_version(project)
+html_title = project
+html_show_copyright = html_show_sourcelink = False
+
+extensions = [
+    "myst_parser",
+    "numpydoc",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "sphinx_gallery.gen_gallery",
+]
+exclude_patterns = ["_build", "_templates"]
+templates_path = ["_templates"]
+myst_heading_anchors = 3
+
+default_role = "literal"
+autodoc_typehints = "none"
+numpydoc_show_class_members = False
+
+sphinx_gallery_conf = {
+    "examples_dirs": "../examples",
+    "gallery_dirs": "gallery",
+    "filename_pattern": r"\.py$",
+    "within_subsection_order": "FileNameSortKey",
+    "run_stale_examples": True,
+    "download_all_examples": False,
+    "write_computation_times": False,
+    "capture_repr": (),
+}
+
+html_theme = "pydata_sphinx_theme"
+html_theme_options = {"navbar_align": "left"}
+html_sidebars = {"index": [], "benchmarks": [], "architecture": []}
