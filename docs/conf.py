@@ -21,6 +21,7 @@ myst_heading_anchors = 3
 default_role = "literal"
 autodoc_typehints = "none"
 numpydoc_show_class_members = False
+toc_object_entries_show_parents = "hide"
 
 sphinx_gallery_conf = {
     "examples_dirs": "../examples",
