@@ -15,6 +15,8 @@ from .inputs import from_containers
 from .lazy import Samples
 
 _DEFAULTS = {"device": "auto", "verbose": "auto", "n_jobs": None}
+# These say where and how the work is done, and not what comes of it.
+_WITHOUT_EFFECT = ("backend", "checkpoint_dir", "device", "n_jobs", "verbose", "warm_start")
 
 
 @dataclass(frozen=True)
@@ -77,17 +79,7 @@ class Step:
         }
 
     def _configured(self) -> Any:
-        """A copy with the owner's settings, which shares the fitted state."""
-        if not (inherited := self._inherited()):
-            return self.transformer
-        parts = [self.transformer, *self.transformer.get_params().values()]
-        shared = {
-            id(value): value
-            for part in parts
-            for name, value in getattr(part, "__dict__", {}).items()
-            if name.endswith("_")
-        }
-        return copy.deepcopy(self.transformer, shared).set_params(**inherited)
+        return with_parameters(self.transformer, self._inherited())
 
     def _input(self, X: Samples) -> Samples:
         """Our own transformers convert integers a tile at a time, and so need no float copy."""
@@ -100,6 +92,23 @@ class Step:
 
     def _name(self) -> str:
         return f"returned by {type(self.transformer).__name__}"
+
+
+def affects_result(parameter: str) -> bool:
+    return parameter.rpartition("__")[2] not in _WITHOUT_EFFECT
+
+
+def with_parameters(fitted: Any, parameters: dict[str, Any]) -> Any:
+    """A copy with other parameters, which shares the fitted state."""
+    if not parameters:
+        return fitted
+    shared = {
+        id(value): value
+        for part in (fitted, *fitted.get_params().values())
+        for name, value in getattr(part, "__dict__", {}).items()
+        if name.endswith("_")
+    }
+    return copy.deepcopy(fitted, shared).set_params(**parameters)
 
 
 def reads_in_parts(transformer: Any) -> bool:

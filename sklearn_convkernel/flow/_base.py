@@ -30,7 +30,7 @@ from ._model import BoostedModel, learns
 from ._problem import Problem, Split
 from ._spaces import PrimalSpace, Space
 from ._storage import keep_features_if_worthwhile, named_kernel_space, user_kernel_space
-from ._warm_start import check_continues, join_paths, warm_start
+from ._warm_start import check_continues, join_paths, renew_step_settings, warm_start
 
 
 class Targets(NamedTuple):
@@ -83,6 +83,7 @@ class BaseBoostedExpm(BoostedModel):
         flow_time = None if self.flow_time == "auto" else float(self.flow_time)
         if previous is not None:
             check_continues(self, previous, raw)
+            renew_step_settings(previous)
             flow_time = flow_time or previous.flow_time_
         journal = self._open_journal(raw, targets, groups, previous)
         self.seed_ = journal.seed

@@ -19,11 +19,10 @@ from .._common.parameters import (
     check_verbose,
 )
 from .._common.progress import Verbose
+from .._common.steps import affects_result
 from ._holdout import check_cv_parameter
 
 _KERNEL_NAMES = ("linear", "rbf", "laplacian", "poly", "precomputed")
-# These say where and how the work is done, and not what comes of it.
-_WITHOUT_EFFECT = ("backend", "checkpoint_dir", "device", "n_jobs", "verbose", "warm_start")
 
 
 class BoostedParameters(BaseEstimator):
@@ -152,5 +151,5 @@ class BoostedParameters(BaseEstimator):
         return {
             name: describe(value)
             for name, value in sorted(self.get_params().items())
-            if name.rpartition("__")[2] not in _WITHOUT_EFFECT
+            if affects_result(name)
         }

@@ -10,14 +10,16 @@ import torch
 
 from .._common.checkpoint import fingerprint
 from .._common.device import to_tensor
+from .._common.steps import affects_result, with_parameters
 from ._batches import BatchSolver, Model
 from ._boosting import Start
 from ._linear import primal_at_origin
 from ._problem import Problem
 from ._spaces import PrimalSpace, Space
 
+_STEPS = ("preprocess", "features", "kernel")
 # The rounds that are there would mean something else after a change to one of these.
-_FIXED = ("preprocess", "features", "kernel", "gamma", "degree", "coef0", "solver", "fit_intercept")
+_FIXED = (*_STEPS, "gamma", "degree", "coef0", "solver", "fit_intercept")
 _WAY_OUT = "Set warm_start=False to begin again."
 
 
@@ -32,7 +34,7 @@ def check_continues(model: Any, previous: Any, samples: np.ndarray) -> None:
     # Two functions can have one name, as all lambdas do.
     changed = changed or [
         name
-        for name in ("preprocess", "features", "kernel")
+        for name in _STEPS
         if _functions(getattr(model, name)) != _functions(getattr(previous, f"{name}_"))
     ]
     changed += [
@@ -58,6 +60,19 @@ def check_continues(model: Any, previous: Any, samples: np.ndarray) -> None:
             f"max_iter={model.max_iter} counts the {previous.n_iter_} rounds that the model has "
             f"already, so raise it. {_WAY_OUT}"
         )
+
+
+def renew_step_settings(previous: Any) -> None:
+    """Make each fitted step run where and how its parameter now says, as on another device."""
+    for name in _STEPS:
+        if hasattr(fitted := getattr(previous, f"{name}_"), "get_params"):
+            before = fitted.get_params()
+            changed = {
+                setting: value
+                for setting, value in getattr(previous, name).get_params().items()
+                if not affects_result(setting) and value != before[setting]
+            }
+            setattr(previous, f"{name}_", with_parameters(fitted, changed))
 
 
 def _functions(step: Any) -> list[Any]:

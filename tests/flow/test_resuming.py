@@ -18,6 +18,7 @@ from sklearn_convkernel import (
 from sklearn_convkernel._common.checkpoint import describe
 from sklearn_convkernel.flow._batches import BatchSolver
 from tests.models import small_features
+from tests.simulated_cuda import simulated_cuda
 
 every_kind = pytest.mark.parametrize(
     "settings",
@@ -159,6 +160,38 @@ def test_a_warm_start_accepts_changes_that_change_nothing(data):
     model.set_params(warm_start=True).fit(*data)
     model.set_params(degree=np.int64(3), features__myrtlerandomfeatures__verbose=False)
     assert model.set_params(max_iter=2).fit(*data).n_iter_ == 2
+
+
+def test_a_warm_start_moves_its_steps_to_their_new_device(data):
+    model = BoostedExpmKernelRegressor(
+        preprocess=ZCATransformer(device="cuda"),
+        features=make_pipeline(small_features().set_params(device="cuda")),
+        batch_size=30,
+        max_iter=1,
+        flow_time=1,
+        early_stopping=False,
+        warm_start=True,
+    )
+    with simulated_cuda():
+        before = model.fit(*data).predict(data[0])
+    model.set_params(preprocess__device="cpu", features__myrtlerandomfeatures__device="cpu")
+    model.set_params(max_iter=2).fit(*data)
+    assert model.preprocess_.device == model.features_[0].device == "cpu"
+    assert_allclose(next(model.staged_predict(data[0])), before, atol=1e-3)
+
+
+def test_a_warm_start_takes_a_kernels_new_folder_only_if_it_succeeds(data, rounds, tmp_path):
+    model = BoostedExpmKernelRegressor(
+        kernel=MyrtleKernel((1,)), batch_size=30, max_iter=1, early_stopping=False, warm_start=True
+    )
+    model.fit(*data).set_params(max_iter=2, kernel__checkpoint_dir=tmp_path)
+    rounds.limit = rounds.count
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(*data)
+    assert any(tmp_path.iterdir())
+    assert model.kernel_.checkpoint_dir is None
+    rounds.limit = None
+    assert model.fit(*data).kernel_.checkpoint_dir == tmp_path
 
 
 @every_kind
