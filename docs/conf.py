@@ -2,6 +2,8 @@
 
 from importlib.metadata import version as installed_version
 
+from sphinx_gallery.sorting import ExplicitOrder
+
 project = "sklearn-convkernel"
 release = installed_version(project)
 html_title = project
@@ -27,7 +29,23 @@ sphinx_gallery_conf = {
     "examples_dirs": "../examples",
     "gallery_dirs": "gallery",
     "filename_pattern": r"\.py$",
-    "within_subsection_order": "FileNameSortKey",
+    "within_subsection_order": ExplicitOrder(
+        [
+            "quickstart.py",
+            "own_folder.py",
+            "grid_search.py",
+            "regression.py",
+            "calibration.py",
+            "whitening.py",
+            "flow_time.py",
+            "features_and_kernel.py",
+            "audit_model.py",
+            "capped_training.py",
+            "capping.py",
+            "spectra.py",
+            "*",
+        ]
+    ),
     "run_stale_examples": True,
     "download_all_examples": False,
     "write_computation_times": False,
@@ -35,5 +53,10 @@ sphinx_gallery_conf = {
 }
 
 html_theme = "pydata_sphinx_theme"
-html_theme_options = {"navbar_align": "left"}
+html_theme_options = {
+    "navbar_align": "left",
+    "show_toc_level": 2,
+    # Between two sidebars, lines of code do not fit.
+    "secondary_sidebar_items": {"**": [], "benchmarks": ["page-toc"]},
+}
 html_sidebars = {"index": [], "benchmarks": [], "architecture": []}
