@@ -13,7 +13,7 @@ from .._common.device import float_dtype, give_back_gpu_memory
 from .._common.memory import HOST, require_memory
 from .._common.progress import Verbose, progress
 from .._common.tasks import find_workers, shareable
-from ..myrtle._base import choose_path
+from ..myrtle._path import choose_path
 from ..myrtle._views import count_views
 from ._operands import Backend, count_activations
 from ._pairs import KernelSettings, count_right_views, load_backend

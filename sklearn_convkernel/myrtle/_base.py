@@ -1,8 +1,7 @@
-"""What the random features and the exact kernel share: reading images, and choosing a backend."""
+"""What the random features and the exact kernel share: reading images, in `fit` and after it."""
 
 import math
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from scipy.linalg import norm
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from sklearn.utils.validation import check_is_fitted
 
-from .._common.device import resolve_device
 from .._common.estimator import ArrayTransformer
 from .._common.images import DATA_FORMATS, channels_first
 from .._common.inputs import check_same_shape, validate_samples
@@ -20,6 +18,7 @@ from .._common.memory import spans
 from .._common.parameters import check_choice, check_n_jobs, check_number, check_verbose
 from .._common.progress import Verbose
 from ._layout import resolve_layout
+from ._path import choose_path
 from ._views import INVARIANCES
 
 
@@ -69,26 +68,6 @@ class BaseMyrtle(ClassNamePrefixFeaturesOutMixin, ArrayTransformer):
 
     def _choose_path(self) -> tuple[bool, torch.device]:
         return choose_path(self.backend, self.precision, self.device)
-
-
-def choose_path(backend: str, precision: str, device_name: str) -> tuple[bool, torch.device]:
-    """Whether to run a fused kernel, and where."""
-    check_choice("backend", backend, ("auto", "torch", "fused"))
-    check_choice("precision", precision, ("float32", "float64"))
-    device = resolve_device(device_name)
-    if backend != "fused":
-        # The CUDA kernels have yet to pass on a real card, so they must be asked for.
-        return (backend, precision, device.type) == ("auto", "float32", "cpu"), device
-    if precision != "float32":
-        raise ValueError(
-            "backend='fused' runs in float32. Use backend='auto' with precision='float64'."
-        )
-    if device.type == "cuda" and find_spec("triton") is None:
-        raise ModuleNotFoundError(
-            "backend='fused' on CUDA needs Triton, which torch's CUDA builds for Linux bring. "
-            "Use backend='auto', or device='cpu'."
-        )
-    return True, device
 
 
 def _root_mean_square(samples: Samples) -> float:

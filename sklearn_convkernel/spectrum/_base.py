@@ -44,7 +44,10 @@ class BaseFilterTransformer(ArrayTransformer):
 
     def _read_weights(self, X: Any, reset: bool) -> Filters:
         from_torch = isinstance(X, torch.Tensor)
-        if not from_torch and _is_table(X):
+        is_linear_weight = (
+            not reset and self.geometry_["is_linear"] and np.shape(X) == self.filter_shape_[:2]
+        )
+        if not from_torch and not is_linear_weight and _is_table(X):
             X = validate_data(self, X, reset=reset, dtype=[np.float64, np.float32, np.float16])
         weights = as_weights(X)
         given_shape = tuple(weights.shape)

@@ -141,3 +141,7 @@ def tensor_product(factors: Iterable[np.ndarray]) -> np.ndarray:
 def flat_indices(indices: Iterable[np.ndarray], lengths: Iterable[int]) -> np.ndarray:
     """The row-major index of every combination of one index per axis."""
     return np.ravel_multi_index(np.ix_(*indices), tuple(lengths)).ravel()
+
+
+# A matrix is the convolution with one tap, on one pixel.
+MATRIX = Geometry((Axis(size=1, taps=1),))

@@ -15,11 +15,9 @@ from .._common.estimator import public
 from .._common.extras import import_extra
 from .._common.parameters import check_choice, check_verbose
 from .._common.progress import Verbose, progress
-from ._geometry import Axis, Geometry
+from ._geometry import MATRIX
 from ._spectra import compute_norms
 from ._trace import Use, trace
-
-_MATRIX = Geometry((Axis(size=1, taps=1),))
 
 
 @public
@@ -189,7 +187,7 @@ def _row(use: Use, names: dict[nn.Module, str], device: torch.device) -> LayerNo
     reshaped = norms
     if not use.settings.is_linear:
         matrix = (folded.transpose(0, 1) if use.settings.transposed else folded).flatten(1)
-        reshaped = compute_norms(matrix[None, ..., None], _MATRIX, verbose=False)
+        reshaped = compute_norms(matrix[None, ..., None], MATRIX, verbose=False)
     return LayerNorms(
         use.name,
         type(use.layer).__name__,

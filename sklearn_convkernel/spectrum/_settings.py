@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._common.parameters import check_choice, check_integer
-from ._geometry import PADDING_MODES, Axis, Geometry
+from ._geometry import MATRIX, PADDING_MODES, Axis, Geometry
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class LayerSettings:
     def geometry(self, filter_shape: tuple[int, ...], input_size: Any) -> Geometry:
         """The geometry of one filter bank on inputs of a size, or with None, of every size."""
         if self.is_linear:
-            return Geometry((Axis(size=1, taps=1),))
+            return MATRIX
         check_choice("padding_mode", self.padding_mode, PADDING_MODES)
         check_choice("transposed", self.transposed, (True, False))
         check_integer("groups", self.groups, 1)

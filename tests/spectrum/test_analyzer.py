@@ -147,3 +147,9 @@ def test_transposed_same_padding_multiplies_the_size():
     layer = seeded(nn.ConvTranspose2d(2, 3, 3, stride=2, padding=1, output_padding=1).double())
     values = ConvSpectrumAnalyzer(4, stride=2, transposed=True).fit_transform(layer.weight)
     assert_allclose(values, [singular_values(jacobian(layer, (4, 4)))])
+
+
+def test_a_fit_on_a_linear_layer_takes_its_weight_as_an_array():
+    layer = torch.nn.Linear(5, 4)
+    analyzer = ConvSpectrumAnalyzer().fit(layer)
+    assert_allclose(analyzer.transform(layer.weight.detach().numpy()), analyzer.singular_values_)
