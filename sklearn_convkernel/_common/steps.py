@@ -29,7 +29,8 @@ class Step:
     def fit(self, X: Samples, y: np.ndarray, seed: int) -> Any:
         """A fitted clone, seeded by the owner unless it has a seed of its own."""
         fitted = self._clone(seed, {})
-        fitted.fit(self._input(X), y)
+        with config_context(transform_output="default"):
+            fitted.fit(self._input(X), y)
         own = self.transformer.get_params()
         fitted.set_params(**{name: own[name] for name in self._inherited()})
         return fitted
@@ -85,7 +86,7 @@ class Step:
         """Our own transformers convert integers a tile at a time, and so need no float copy."""
         if reads_in_parts(self.transformer):
             return X
-        return np.asarray(X) if self._is_ours() else _as_floats(np.asarray(X))
+        return np.asarray(X) if self._is_ours() else _float_copy(np.asarray(X))
 
     def _is_ours(self) -> bool:
         return type(self.transformer).__module__ == "sklearn_convkernel"
@@ -118,7 +119,7 @@ def reads_in_parts(transformer: Any) -> bool:
 
 def checked_kernel(function: Callable[..., Any]) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     def call(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        values = from_containers(function(*_as_float_pair(left, right)))
+        values = from_containers(function(*_float_copies(left, right)))
         if np.shape(values) != (len(left), len(right)):
             raise ValueError(
                 "kernel(X, Y) must return a matrix of shape (len(X), len(Y)), here "
@@ -129,15 +130,15 @@ def checked_kernel(function: Callable[..., Any]) -> Callable[[np.ndarray, np.nda
     return call
 
 
-def _as_floats(samples: np.ndarray) -> np.ndarray:
-    """Sums of integers wrap round, and those of booleans are booleans."""
-    return samples.astype(float_dtype(samples), copy=False)
+def _float_copy(samples: np.ndarray) -> np.ndarray:
+    """The user's code may work in place, and its sums of integers would wrap round."""
+    return samples.astype(float_dtype(samples))
 
 
-def _as_float_pair(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _float_copies(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A kernel may save work when it gets one array twice."""
-    floats = _as_floats(left)
-    return floats, floats if right is left else _as_floats(right)
+    floats = _float_copy(left)
+    return floats, floats if right is left else _float_copy(right)
 
 
 def _dense(values: Any, name: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.utils import check_array
 
 from .._common.checkpoint import fingerprint, open_folder
@@ -117,12 +117,12 @@ class BaseBoostedExpm(BoostedModel):
                 if journal.folder:
                     space_name = f"{type(space).__name__} {booster.primal_dtype}"
                     journal.begin(probe_steps(space, len(raw), device), space_name)
-                start = (
+                warm = (
                     None
                     if previous is None
                     else warm_start(previous, raw, booster.solver, self._batch_solver)
                 )
-                solution = booster.boost(flow_time, splits, start)
+                solution = booster.boost(flow_time, splits, warm)
             else:
                 solution = booster.solve_once(flow_time, splits)
             is_primal = booster.primal_dtype is not None
@@ -182,6 +182,8 @@ class BaseBoostedExpm(BoostedModel):
             self.features_ = fitted("features", lambda: samples)
         if learns(self.kernel):
             self.kernel_ = fitted("kernel", lambda: self._kernel_input(samples))
+        elif hasattr(self.kernel, "get_params"):
+            self.kernel_ = clone(self.kernel)
         return samples
 
     def _space(
@@ -190,7 +192,7 @@ class BaseBoostedExpm(BoostedModel):
         if callable(self.kernel) or self._is_precomputed():
             kernel = self._kernel(samples, samples, device)
             return user_kernel_space(kernel, len(samples), device, learns(self.kernel)), None
-        features = self._training_features(samples, device)
+        features = self._training_features(samples, device, self.fit_intercept)
         if self.augment is None:
             features = keep_features_if_worthwhile(features, batch_size)
         self.gamma_ = (

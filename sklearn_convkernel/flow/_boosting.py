@@ -1,9 +1,9 @@
 """Boosting the flow over random batches of rows, with early stopping."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,13 @@ class Start(NamedTuple):
     n_rounds: int
 
 
+class WarmStart(NamedTuple):
+    """A start that adds to an earlier fit, and that fit's outputs for some of the rows."""
+
+    start: Start
+    predict: Callable[[np.ndarray], torch.Tensor]
+
+
 def plan_batches(n_rows: int, batch_size: int, coverage: float) -> tuple[int, int]:
     """The number of batches in a round, and their size."""
     if n_rows <= batch_size:
@@ -80,7 +87,7 @@ class Booster:
         return self.solver.problem
 
     def boost(
-        self, flow_time: float | None, splits: Sequence[Split], start: Start | None
+        self, flow_time: float | None, splits: Sequence[Split], warm: WarmStart | None
     ) -> Solution:
         """Settle the time, if None, and the rounds on `splits`; then learn from all the rows."""
         rows, splits = np.arange(len(self.problem.targets)), _enough_splits(splits)
@@ -88,12 +95,12 @@ class Booster:
             saved = self.journal.load(entry := f"flow time on {_names(splits)}")
             flow_time = float(saved[0] if saved else self._time_per_round(rows, splits))
             self.journal.save(entry, [flow_time])
-        n_rounds, scores = self.max_iter, []
+        start = warm.start if warm else Start(self.solver, self._first_model(rows), 0)
+        n_rounds, scores = self.max_iter - start.n_rounds, []
         if self.early_stopping and splits:
             scores = self._validate(splits, flow_time)
-            n_rounds = self.problem.choose(scores) + 1
-        start = start or Start(self.solver, self._first_model(rows), 0)
-        n_rounds = max(0, n_rounds - start.n_rounds)
+            n_saved = self._rounds_saved(warm, splits, scores) if warm else 0
+            n_rounds = min(n_rounds, max(0, self.problem.choose(scores) + 1 - n_saved))
 
         is_primal, dtype = self.primal_dtype is not None, np.dtype(self.primal_dtype)
         n_kept = self.space.n_coefficients if is_primal else len(rows)
@@ -164,13 +171,19 @@ class Booster:
             ]
             while len(scores) < self.max_iter and not _has_stalled(scores):
                 models = [next(run) for run in runs]
-                moments = [
-                    self.problem.moments(self.solver.predict(split[1], model), split)
-                    for split, model in zip(splits, models, strict=True)
-                ]
-                scores.append(self.problem.score(torch.stack(moments).sum(dim=0)))
+                predictions = map(self.solver.predict, (rows for _, rows in splits), models)
+                scores.append(self._score(predictions, splits))
                 self.journal.save(entries[len(scores) % 2], [scores, *chain(*models)])
         return scores
+
+    def _rounds_saved(self, warm: WarmStart, splits: Sequence[Split], scores: list[float]) -> int:
+        """How many of the earlier fit's rounds count here, where the data may be other data."""
+        own = self._score((warm.predict(held_out) for _, held_out in splits), splits)
+        return len(list(takewhile(lambda score: score <= own, scores[: warm.start.n_rounds])))
+
+    def _score(self, predictions: Iterable[torch.Tensor], splits: Sequence[Split]) -> float:
+        moments = list(map(self.problem.moments, predictions, splits))
+        return self.problem.score(torch.stack(moments).sum(dim=0))
 
     def _journaled_rounds(
         self, rows: np.ndarray, flow_time: float, start: Start, bar: Any

@@ -112,11 +112,13 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
         It is that of the coded classes, after shrinking the outputs by up to a half where that
         helps, and follows accuracy with far less noise. Empty if nothing was held out for it.
     flow_time_, solver_, kernel_, gamma_, degree_, coef0_
-        What the parameters of these names came to.
+        What the parameters of these names came to. Only a kernel with a name has `gamma_`.
     preprocess_, features_ : transformer or None
         The fitted clones.
     seed_, parameters_, has_rounds_, X_fingerprint_
         What a warm start needs to know of this fit.
+    input_shape_ : tuple of int
+        The shape of one sample.
     n_features_in_ : int
         The number of values in a sample.
 

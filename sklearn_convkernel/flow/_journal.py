@@ -70,7 +70,8 @@ def probe_steps(space: Space, n_rows: int, device: torch.device) -> list[np.ndar
 
 
 def _agree(probe: list[np.ndarray], earlier: list[np.ndarray]) -> bool:
+    """Measured against the spread, since all that a kernel says may lie in its last digits."""
     return len(probe) == len(earlier) and all(
-        np.abs(now - before).max() <= _PROBE_TOLERANCE * np.abs(before).max()
+        np.abs(now - before).max() <= _PROBE_TOLERANCE * np.ptp(before)
         for now, before in zip(probe, earlier, strict=True)
     )

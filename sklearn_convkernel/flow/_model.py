@@ -18,6 +18,8 @@ from ._linear import primal_coefficients
 from ._parameters import BoostedParameters
 
 _VALUES_PER_CALL = 2**26
+# Outputs stay in float64 if float32 would round off this share of what the samples add to them.
+_MOST_ROUNDING = 1e-3
 
 
 class BoostedModel(BoostedParameters):
@@ -55,10 +57,17 @@ class BoostedModel(BoostedParameters):
     def _outputs(self, X: Any, rounds: slice) -> np.ndarray:
         """The outputs after the given rounds, of shape (samples, rounds, outputs)."""
         check_is_fitted(self)
-        return self._outputs_of(validate_samples(self, X, reset=False), rounds)
+        samples = validate_samples(self, X, reset=False)
+        outputs, dtype = self._float64_outputs(samples, rounds), float_dtype(samples)
+        if not np.abs(outputs).max() <= np.finfo(dtype).max:
+            raise ValueError(f"The predictions overflow {dtype}. Scale X as it was in fit.")
+        rounded = outputs.astype(dtype)
+        signal = np.abs(outputs - self.intercept_path_[rounds]).max(axis=(0, 1))
+        rounding = np.abs(outputs - rounded).max(axis=(0, 1))
+        return outputs if np.any((signal > 0) & (rounding > _MOST_ROUNDING * signal)) else rounded
 
-    def _outputs_of(self, samples: Any, rounds: slice) -> np.ndarray:
-        dtype, device = float_dtype(samples), resolve_device(self.device)
+    def _float64_outputs(self, samples: Any, rounds: slice) -> np.ndarray:
+        device = resolve_device(self.device)
         if self.preprocess_ is not None:
             samples = self._preprocess(samples, self.features_)
         elif self.features_ is None:
@@ -67,7 +76,8 @@ class BoostedModel(BoostedParameters):
         rows, coefficients = np.arange(len(samples)), self.coef_path_[:, rounds]
         with full_precision(device):
             if self.kernel_ == "linear" and self.solver_ == "dual":
-                training_features = self._training_features(self.X_fit_, device)
+                has_intercept = bool(self.intercept_path_.any())
+                training_features = self._training_features(self.X_fit_, device, has_intercept)
                 coefficients = primal_coefficients(training_features, coefficients)
             flat = to_tensor(
                 coefficients.reshape(len(coefficients), -1), device, coefficients.dtype
@@ -79,10 +89,7 @@ class BoostedModel(BoostedParameters):
                 kernel = self._kernel(samples, getattr(self, "X_fit_", samples), device)
                 product = multiply(kernel, rows, flat, self.verbose)
         outputs = to_numpy(product).reshape(len(rows), *coefficients.shape[1:])
-        outputs += self.intercept_path_[rounds]
-        if not np.abs(outputs).max() <= np.finfo(dtype).max:
-            raise ValueError(f"The predictions overflow {dtype}. Scale X as it was in fit.")
-        return outputs.astype(dtype)
+        return outputs + self.intercept_path_[rounds]
 
     def _preprocess(self, samples: np.ndarray, features: Any, in_parts: bool = False) -> Samples:
         """Lazily, if `features` can read the result in parts and it is better not held."""
@@ -105,11 +112,13 @@ class BoostedModel(BoostedParameters):
     def _compute(self) -> Compute | None:
         return None if self.features_ is None else self._step(self.features_).blocks
 
-    def _training_features(self, samples: Samples, device: torch.device) -> FeatureMatrix:
+    def _training_features(
+        self, samples: Samples, device: torch.device, has_intercept: bool = False
+    ) -> FeatureMatrix:
         compute, streams = self._compute(), hasattr(self.features_, "iter_blocks")
         # An intercept, or a kernel of distances, makes the model blind to a shift of the features.
         centre = self.kernel_ in ("rbf", "laplacian") or (
-            self.kernel_ == "linear" and self.fit_intercept
+            self.kernel_ == "linear" and has_intercept
         )
         return FeatureMatrix.for_training(samples, compute, streams, centre, device, self.verbose)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator
+from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import Tags
 
 from .._common.checkpoint import describe
@@ -143,6 +144,12 @@ class BoostedParameters(BaseEstimator):
             if step is None:
                 continue
             check_transformer(name, step)
+            if any(isinstance(part, TargetEncoder) for part in (step, *step.get_params().values())):
+                raise ValueError(
+                    f"A TargetEncoder in {name} would leak each sample's target into its features, "
+                    "since only its fit_transform prevents that. Put it before this estimator in a "
+                    "Pipeline."
+                )
             if self._is_precomputed():
                 raise ValueError(f"With kernel='precomputed', X is the kernel: leave {name}=None.")
 

@@ -42,7 +42,10 @@ class Problem(NamedTuple):
         """Sums of shape (3, outputs) for `score`. Those of several splits can be added up."""
         train, held_out = split
         baseline = self.baseline(train)
-        actual, predicted = self.targets[held_out] - baseline, predictions - baseline
+        # The squares must neither overflow nor underflow.
+        unit = self.targets.abs().amax(dim=0).clamp(min=torch.finfo(torch.float64).tiny)
+        actual = (self.targets[held_out] - baseline) / unit
+        predicted = (predictions - baseline) / unit
         products = torch.stack([actual * actual, actual * predicted, predicted * predicted])
         return self.weights[held_out] @ products
 

@@ -102,11 +102,13 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
         The held-out R^2 after each round that was tried; for a single solve, at the chosen time.
         Empty if nothing was held out for it.
     flow_time_, solver_, kernel_, gamma_, degree_, coef0_
-        What the parameters of these names came to.
+        What the parameters of these names came to. Only a kernel with a name has `gamma_`.
     preprocess_, features_ : transformer or None
         The fitted clones.
     seed_, parameters_, has_rounds_, X_fingerprint_
         What a warm start needs to know of this fit.
+    input_shape_, target_shape_ : tuple of int
+        The shapes of one sample and of one target.
     n_features_in_ : int
         The number of values in a sample.
 

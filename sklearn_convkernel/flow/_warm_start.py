@@ -12,7 +12,7 @@ from .._common.checkpoint import fingerprint
 from .._common.device import to_tensor
 from .._common.steps import affects_result, with_parameters
 from ._batches import BatchSolver, Model
-from ._boosting import Start
+from ._boosting import Start, WarmStart
 from ._linear import primal_at_origin
 from ._problem import Problem
 from ._spaces import PrimalSpace, Space
@@ -86,10 +86,15 @@ def warm_start(
     samples: np.ndarray,
     solver: BatchSolver,
     make_solver: Callable[[Space, Problem], BatchSolver],
-) -> Start:
+) -> WarmStart:
     """Where the new rounds begin. They give what is to be added to the previous model."""
     space, problem = solver.space, solver.problem
     targets = problem.targets
+
+    def predict(rows: np.ndarray | slice) -> torch.Tensor:
+        outputs = previous._float64_outputs(samples[rows], slice(-1, None))[:, 0]
+        return to_tensor(outputs, targets.device, np.float64)
+
     zeros = Model(
         torch.zeros_like(targets),
         targets.new_zeros(space.n_coefficients, targets.shape[1]),
@@ -101,9 +106,10 @@ def warm_start(
         outputs = (previous.intercept_path_[-1:] + primal_at_origin(space.features, last))[0]
         space = replace(space, base=last[:, 0])
     else:
-        outputs = previous._outputs_of(samples, slice(-1, None))[:, 0]
+        outputs = predict(slice(None))
     residuals = targets - to_tensor(outputs, targets.device, np.float64)
-    return Start(make_solver(space, problem._replace(targets=residuals)), zeros, previous.n_iter_)
+    start = Start(make_solver(space, problem._replace(targets=residuals)), zeros, previous.n_iter_)
+    return WarmStart(start, predict)
 
 
 def join_paths(

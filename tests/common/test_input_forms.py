@@ -6,7 +6,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from sklearn.pipeline import make_pipeline
 
-from sklearn_convkernel import BoostedExpmKernelClassifier, ZCATransformer
+from sklearn_convkernel import (
+    BoostedExpmKernelClassifier,
+    BoostedExpmKernelRegressor,
+    ZCATransformer,
+)
 from tests.models import every_estimator, outputs, small_features
 
 FORMS = {
@@ -122,3 +126,12 @@ class TestAwkwardData:
 
     def test_one_image_per_class(self, digits, model):
         assert model.fit(digits[0][:10], digits[1][:10]).score(digits[0][:10], digits[1][:10]) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_targets_that_float32_cannot_tell_apart_are_predicted_in_float64(rng, dtype):
+    X = rng.integers(10, size=(40, 3)).astype(dtype)
+    seconds = X @ [1.0, 2.0, 3.0]
+    model = BoostedExpmKernelRegressor(random_state=0)
+    assert model.fit(X, seconds).predict(X).dtype == np.float32
+    assert_allclose(model.fit(X, 1.7e9 + seconds).predict(X) - 1.7e9, seconds, atol=1e-2)

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import config_context
 from sklearn.frozen import FrozenEstimator
+from sklearn.gaussian_process.kernels import RBF
 from sklearn.pipeline import make_pipeline, make_union
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler, TargetEncoder
 
 from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleRandomFeatures, ZCATransformer
 from tests.models import outputs, small_features
@@ -33,6 +35,42 @@ def test_the_users_code_never_gets_integers(digits, settings, dtype):
     assert_array_equal(outputs(model.fit(rows, labels), rows), expected)
 
 
+def halving_kernel(left, right, in_place):
+    halved = np.divide(right, 2, out=right if in_place and right is not left else None)
+    return left @ halved.T
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda in_place: {"preprocess": StandardScaler(copy=not in_place)},
+        lambda in_place: {"features": StandardScaler(copy=not in_place), "kernel": "rbf"},
+        lambda in_place: {"kernel": lambda left, right: halving_kernel(left, right, in_place)},
+    ],
+)
+def test_the_users_code_may_work_in_place(digits, make):
+    rows, labels = digits[0].reshape(300, -1) / 255, digits[1]
+    expected = BoostedExpmKernelClassifier(random_state=0, **make(False)).fit(rows, labels)
+    model, given = BoostedExpmKernelClassifier(random_state=0, **make(True)), rows.copy()
+    model.fit(given, labels).predict(given)
+    assert_array_equal(given, rows)
+    assert_allclose(outputs(model, rows), outputs(expected, rows))
+
+
+def test_nested_steps_ignore_a_global_wish_for_data_frames(digits):
+    steps = make_pipeline(ZCATransformer(), small_features())
+    model = BoostedExpmKernelClassifier(features=steps, random_state=0)
+    expected = outputs(model.fit(*digits), digits[0])
+    with config_context(transform_output="pandas"):
+        assert_array_equal(outputs(model.fit(*digits), digits[0]), expected)
+
+
+@pytest.mark.parametrize("step", [TargetEncoder(), make_pipeline(TargetEncoder())])
+def test_a_step_that_would_leak_the_labels_is_refused(digits, step):
+    with pytest.raises(ValueError, match=r"TargetEncoder in preprocess would leak.*Pipeline"):
+        BoostedExpmKernelClassifier(preprocess=step).fit(*digits)
+
+
 def test_the_parts_of_a_step_get_seeds_of_their_own_and_the_owners_device(digits):
     union = make_union(*(MyrtleRandomFeatures(n_components=64) for _ in range(2)))
     model = BoostedExpmKernelClassifier(features=union, device="cpu", random_state=0)
@@ -51,6 +89,13 @@ def test_the_parts_of_a_step_get_seeds_of_their_own_and_the_owners_device(digits
         (small_features(), {"invariance": "flip", "bias": 0}),
         (BoostedExpmKernelClassifier(), {"kernel": "rbf"}),
         (BoostedExpmKernelClassifier(kernel="poly"), {"degree": 2, "coef0": 5}),
+        (BoostedExpmKernelClassifier(solver="dual", fit_intercept=False), {"fit_intercept": True}),
+        (
+            BoostedExpmKernelClassifier(
+                preprocess=FunctionTransformer(lambda X: X.reshape(len(X), -1)), kernel=RBF(500)
+            ),
+            {"kernel__length_scale": 5},
+        ),
     ],
 )
 def test_a_fitted_model_changes_only_when_it_is_fitted_again(digits, model, change):

@@ -91,3 +91,11 @@ def test_a_group_per_class_does_not_stop_the_learning(digits, batch_size):
     model = BoostedExpmKernelClassifier(batch_size=batch_size, max_iter=10, random_state=0)
     assert model.fit(images, labels, groups=labels).score(images, labels) > 0.95
     assert len(model.validation_scores_) == 0
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1e160])
+def test_the_flow_time_does_not_depend_on_the_unit_of_the_targets(rng, unit):
+    X = rng.standard_normal((60, 20))
+    y = X[:, 0] + rng.standard_normal(60)
+    model = BoostedExpmKernelRegressor(random_state=0)
+    assert model.fit(X, y).flow_time_ == model.fit(X, unit * y).flow_time_

@@ -4,6 +4,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from torchvision import transforms
@@ -80,6 +81,23 @@ def test_a_warm_start_stops_early_where_a_cold_one_does(data):
     warm.set_params(max_iter=100).fit(*data)
     assert 1 < warm.n_iter_ == cold.n_iter_ < 100
     assert_allclose(warm.coef_, cold.coef_, atol=1e-9)
+
+
+def test_rounds_that_do_not_fit_the_new_data_do_not_stop_a_warm_start_early(rng):
+    X, slopes = rng.standard_normal((200, 5)), rng.standard_normal(5)
+    model = BoostedExpmKernelRegressor(batch_size=60, warm_start=True, max_iter=60, random_state=0)
+    y = X @ slopes + 0.1 * rng.standard_normal(200)
+    assert model.fit(X, y).fit(X, -y).score(X, -y) > 0.99
+
+
+def test_a_warm_start_learns_features_that_a_pipeline_drew_anew(digits):
+    features = small_features()
+    model = make_pipeline(
+        features, BoostedExpmKernelClassifier(batch_size=100, warm_start=True, random_state=0)
+    )
+    before = model.fit(*digits).score(*digits)
+    features.set_params(random_state=1)
+    assert model.fit(*digits).score(*digits) > before - 0.05
 
 
 def test_a_primal_model_can_go_on_with_new_samples(digits):
@@ -252,13 +270,14 @@ def test_rounds_of_another_fit_are_not_used(data, tmp_path, settings, change):
     [
         lambda n: {"random_state": np.random.RandomState(n)},
         lambda n: {"augment": lambda image: image.flip(n), "fit_intercept": False},
+        lambda n: {"kernel": lambda *pair: rbf_kernel(*(X[:, 4, :, 0] for X in pair), n * 1e-6)},
     ],
-    ids=["RandomState", "the same kernel from other pixels"],
+    ids=["RandomState", "the same kernel from other pixels", "a nearly constant kernel"],
 )
 def test_fits_whose_settings_read_alike_do_not_share_rounds(data, tmp_path, make):
     def fit(n, folder):
         model = BoostedExpmKernelRegressor(batch_size=30, max_iter=1, flow_time=1, random_state=0)
-        return model.set_params(checkpoint_dir=folder, **make(n)).fit(*data).coef_
+        return model.set_params(checkpoint_dir=folder, **make(n)).fit(*data).coef_path_
 
     fit(1, tmp_path)
     assert_array_equal(fit(2, tmp_path), fit(2, None))
