@@ -1,21 +1,17 @@
 """Loading a folder of images per class."""
 
 import os
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 from sklearn.utils import Bunch
 
-from .._common.memory import threads_that_fit
-from .._common.parameters import check_choice, check_integer, check_n_jobs, check_verbose
-from .._common.progress import Verbose, progress
-from ._decoding import BYTES_PER_THREAD, decode_all
+from .._common.progress import Verbose
 from ._listing import composed, list_classes
-from ._storage import store_in_file, store_in_memory
+from ._reading import Reader, check_path
 
 
 def load_image_folder(
@@ -89,95 +85,27 @@ def load_image_folder(
     >>> data.images[:, 0, 0].tolist()
     [[0, 0, 255], [255, 0, 0]]
     """
-    root = _check_path("path", path)
-    height, width = _check_size(size)
+    root = check_path("path", path)
     given_names = None if target_names is None else _check_target_names(target_names)
-    memmap_file = None if memmap_path is None else _check_memmap_path(memmap_path)
-    check_choice("skip_broken", skip_broken, (True, False))
-    n_threads = _count_threads(n_jobs)
-    check_verbose(verbose)
+    reader = Reader(size, memmap_path, skip_broken, n_jobs, verbose)
 
     classes = list_classes(root, given_names)
     files = [file for members in classes.values() for file in members]
-    broken: dict[Path, str] = {}
-
-    def readable_images(outcomes: Iterable[np.ndarray | str]) -> Generator[np.ndarray, None, None]:
-        with progress(outcomes, "Reading images", verbose, len(files)) as bar:
-            for file, outcome in zip(files, bar, strict=True):
-                if isinstance(outcome, str):
-                    broken[file] = outcome
-                else:
-                    yield outcome
-        # Raised from within, so that the store gives up before it replaces a file.
-        _check_broken(root, classes, broken, skip_broken, allow_empty=given_names is not None)
-
-    shape = (len(files), height, width, 3)
-    with (
-        closing(decode_all(files, height, width, n_threads)) as outcomes,
-        closing(readable_images(outcomes)) as readable,
-    ):
-        if memmap_file is None:
-            images = store_in_memory(readable, shape)
-        else:
-            images = store_in_file(readable, shape, memmap_file)
-
-    counts = [sum(file not in broken for file in members) for members in classes.values()]
-    return Bunch(
-        images=images,
-        target=np.repeat(np.arange(len(classes), dtype=np.int64), counts),
-        target_names=np.array(list(classes)),
-        filenames=np.array([str(file) for file in files if file not in broken]),
-        skipped={str(file): reason for file, reason in broken.items()},
-    )
+    data = reader.read(files, root, None if given_names else partial(_emptied_classes, classes))
+    counts = [sum(str(file) not in data.skipped for file in own) for own in classes.values()]
+    data.target = np.repeat(np.arange(len(classes), dtype=np.int64), counts)
+    data.target_names = np.array(list(classes))
+    return data
 
 
-def _check_broken(
-    root: Path,
-    classes: dict[str, list[Path]],
-    broken: dict[Path, str],
-    skip_broken: bool,
-    allow_empty: bool,
-) -> None:
-    n_files = sum(map(len, classes.values()))
+def _emptied_classes(classes: dict[str, list[Path]], broken: dict[Path, str]) -> str | None:
     emptied = [name for name, files in classes.items() if all(file in broken for file in files)]
-    if len(broken) == n_files:
-        way_out = "Replace them, or convert them to PNG or JPEG."
-    elif emptied and not allow_empty:
-        way_out = (
-            f"Without them these classes have no images: {', '.join(map(repr, emptied))}. Replace "
-            "the files, convert them to PNG or JPEG, or remove these classes' folders."
-        )
-    elif broken and not skip_broken:
-        way_out = "Replace them, convert them to PNG or JPEG, or set skip_broken=True."
-    else:
-        return
-    lines = "".join(f"\n  {file.relative_to(root)}: {reason}" for file, reason in broken.items())
-    raise ValueError(
-        f"{len(broken):,} of the {n_files:,} files in '{root}' cannot be read. {way_out}{lines}"
+    if not emptied:
+        return None
+    return (
+        f"Without them these classes have no images: {', '.join(map(repr, emptied))}. Replace "
+        "the files, convert them to PNG or JPEG, or remove these classes' folders."
     )
-
-
-def _check_path(name: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise ValueError(f"{name} must be a str or a path; got {value!r}.")
-    return Path(value).expanduser().absolute()
-
-
-def _check_memmap_path(value: Any) -> Path:
-    file = _check_path("memmap_path", value)
-    # A slip must not replace a photo, or any other kind of file.
-    if file.suffix.lower() != ".npy":
-        raise ValueError(f"memmap_path must end in '.npy'; got {os.fspath(value)!r}.")
-    return file.resolve()
-
-
-def _check_size(size: Any) -> tuple[int, int]:
-    sides = tuple(size) if np.iterable(size) and not isinstance(size, str) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"size must be an integer or (height, width); got {size!r}.")
-    for side in sides:
-        check_integer("size", side, 1)
-    return int(sides[0]), int(sides[1])
 
 
 def _check_target_names(value: Any) -> list[str]:
@@ -189,11 +117,3 @@ def _check_target_names(value: Any) -> list[str]:
     if len(set(names)) < len(names):
         raise ValueError(f"target_names must name each class once; got {value!r}.")
     return names
-
-
-def _count_threads(n_jobs: Any) -> int:
-    check_n_jobs(n_jobs)
-    if n_jobs is None:
-        return threads_that_fit(BYTES_PER_THREAD)
-    # Not effective_n_jobs, which under Dask counts the cores of the whole cluster.
-    return int(n_jobs) if int(n_jobs) > 0 else max(1, joblib.cpu_count() + 1 + int(n_jobs))

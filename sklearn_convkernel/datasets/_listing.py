@@ -46,6 +46,15 @@ def list_classes(root: Path, target_names: list[str] | None) -> dict[str, list[P
     return classes
 
 
+def list_files(path: Path) -> list[Path]:
+    """A folder's images, at any depth. Any other path is an image, whatever its name."""
+    if not path.is_dir():
+        return [path]
+    if not (files := list(_files_below(path, []))):
+        raise ValueError(f"The folder '{path}' holds no images. Check paths.")
+    return files
+
+
 def _class_folders(root: Path) -> list[Path]:
     if not root.exists():
         raise FileNotFoundError(f"There is no folder '{root}'. Check path. {_LAYOUT}")
@@ -60,7 +69,8 @@ def _class_folders(root: Path) -> list[Path]:
     if loose := [file.name for file in others if file.suffix.lower() in image_suffixes]:
         raise ValueError(
             f"Images lie loose in '{root}', where they have no class: {_quoted(loose, most=5)}. "
-            f"{_LAYOUT} Move them, or pass the folder above if this one is a class."
+            f"{_LAYOUT} Move them, or pass the folder above if this one is a class. For images "
+            "without labels, use load_images."
         )
     if dangling := [link.name for link in others if not link.exists()]:
         raise FileNotFoundError(
