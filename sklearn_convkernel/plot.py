@@ -13,7 +13,7 @@ import numpy as np
 from ._common.extras import import_extra
 from .spectrum._analyzer import ConvSpectrumAnalyzer
 from .spectrum._projector import SpectralNormProjector
-from .spectrum._report import ModelReport
+from .spectrum._report import ModelReport, row_label
 
 __all__ = ["ConvergenceDisplay", "ModelNormsDisplay", "SpectraDisplay", "SpectrumErrorDisplay"]
 
@@ -169,8 +169,12 @@ class SpectrumErrorDisplay(_Display):
             ax.plot(self.sides, self.bounds[method], "--", color=colour)
             ax.plot(self.sides, self.filter_free_bounds[method], ":", color=colour)
         ax.plot(self.sides, self.zeroed_errors, "x-", color="C3", label="circulant, tail set to 0")
-        ax.plot([], "--", color="grey", label="the filter's bound")
-        ax.plot([], ":", color="grey", label="filter-free bound")
+        for bounds, style, label in (
+            (self.bounds, "--", "the filter's bound"),
+            (self.filter_free_bounds, ":", "filter-free bound"),
+        ):
+            if np.isfinite(list(bounds.values())).any():
+                ax.plot([], style, color="grey", label=label)
         ax.set(xlabel="Input side", ylabel="Relative error of the spectrum", xscale="log")
         ax.set_yscale("log" if any(errors.any() for errors in self.errors.values()) else "linear")
         ax.set_xticks(self.sides, labels=self.sides)
@@ -303,14 +307,22 @@ class ModelNormsDisplay(_Display):
         ax.errorbar(norms, places, xerr=gaps, fmt="o", markersize=4, capsize=3, label=label)
         reshaped = [row.reshaped_norm for row in rows]
         ax.plot(reshaped, places, "x", color="C1", label="norm of the reshaped weight")
-        ax.set_yticks(places, [row.name or "(model)" for row in rows], parse_math=False)
+        ax.set_yticks(places, list(map(row_label, rows)), parse_math=False)
         ax.set(xlabel="Spectral norm", xlim=(0, None), ylim=(len(rows) - 0.4, -0.6))
         ax.grid(alpha=0.3)
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize="small")
 
 
 def _analyze(layer: Any, size: Any, settings: dict[str, Any]) -> dict[str, ConvSpectrumAnalyzer]:
-    analyzers = {m: ConvSpectrumAnalyzer(size, method=m, **settings).fit(layer) for m in _METHODS}
+    analyzers = {m: ConvSpectrumAnalyzer(size, method=m, **settings) for m in _METHODS}
+    try:
+        for analyzer in analyzers.values():
+            analyzer.fit(layer)
+    except MemoryError as error:
+        raise MemoryError(
+            f"This figure needs the exact spectrum, and at input size {size} that does not fit in "
+            "memory. Use a smaller size, or plot ConvSpectrumAnalyzer's singular_values_."
+        ) from error
     _require_one(analyzers["exact"].singular_values_)
     return analyzers
 

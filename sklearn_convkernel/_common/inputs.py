@@ -1,10 +1,13 @@
 """The one place where users' data becomes validated NumPy arrays."""
 
 import math
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
@@ -21,9 +24,10 @@ def from_containers(data: Any) -> Any:
             data = data.float()
         return to_numpy(data)
     if isinstance(data, torch.utils.data.Dataset | torch.utils.data.DataLoader):
+        name = "loader.dataset" if isinstance(data, torch.utils.data.DataLoader) else "dataset"
         raise TypeError(
             f"A {type(data).__name__} cannot be used directly. Collect its images first, as in "
-            "X = np.stack([np.asarray(image) for image, label in dataset])."
+            f"X = np.stack([np.asarray(image) for image, label in {name}])."
         )
     is_sequence = isinstance(data, list | tuple) or (
         getattr(data, "dtype", None) == np.dtype(object) and data.ndim == 1
@@ -38,6 +42,7 @@ def validate_samples(estimator: BaseEstimator, X: Any, *, reset: bool) -> np.nda
 
     Sets or checks `n_features_in_`, the number of values in a sample, and `feature_names_in_`.
     """
+    _refuse_what_only_leads_to_images(X)
     X = from_containers(X)
     if isinstance(X, list | tuple) and np.ndim(X[:1]) > 2:
         X = np.asarray(X)
@@ -57,6 +62,19 @@ def check_same_shape(
 ) -> None:
     if shape != fitted_shape:
         raise _other_shape(estimator, shape, fitted_shape)
+
+
+def _refuse_what_only_leads_to_images(X: Any) -> None:
+    if isinstance(X, Mapping) and not issparse(X):
+        raise TypeError(f"X is a {type(X).__name__}. Pass the array in it, such as data.images.")
+    if hasattr(X, "getbands"):
+        raise TypeError("X is one image. Pass a list of images, as in [image].")
+    is_list = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
+    if isinstance(next(iter(X), None) if is_list else X, str | os.PathLike):
+        raise TypeError(
+            "X holds text or paths, not pixels. Read image files with "
+            "sklearn_convkernel.datasets.load_images(paths, size), and pass its images."
+        )
 
 
 def _validate_rows(estimator: BaseEstimator, X: Any, reset: bool) -> np.ndarray:

@@ -48,8 +48,11 @@ def check_n_jobs(n_jobs: Any) -> None:
 
 
 def check_transformer(name: str, value: Any) -> None:
-    if isinstance(value, type) or not hasattr(value, "transform"):
-        raise ValueError(f"{name} must be a transformer instance or None; got {value!r}.")
+    if isinstance(value, type) or not (hasattr(value, "fit") and hasattr(value, "transform")):
+        raise ValueError(
+            f"{name} must be a transformer instance or None; got {value!r}. Wrap a function of "
+            "arrays in scikit-learn's FunctionTransformer."
+        )
 
 
 def draw_seed(random_state: Any) -> int:

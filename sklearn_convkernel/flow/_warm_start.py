@@ -1,5 +1,6 @@
 """Adding rounds to a fitted model."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from inspect import isfunction
@@ -59,6 +60,12 @@ def check_continues(model: Any, previous: Any, samples: np.ndarray) -> None:
         raise ValueError(
             f"max_iter={model.max_iter} counts the {previous.n_iter_} rounds that the model has "
             f"already, so raise it. {_WAY_OUT}"
+        )
+    if model.max_iter == previous.n_iter_:
+        warnings.warn(
+            f"The model has max_iter={model.max_iter} rounds already, so this warm start learns "
+            f"nothing. Raise max_iter. {_WAY_OUT}",
+            stacklevel=5,
         )
 
 

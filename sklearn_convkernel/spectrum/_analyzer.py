@@ -53,7 +53,7 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
         For transposed weights, as in torch.
     filter_shape : tuple of int, default=None
         The shape of one filter bank. Flat rows need it; without it, a NumPy row of up to 10
-        values, but not 9, is a 1x1 filter with one output.
+        values, but not 9, is a 1x1 filter with one output, unless the rows make a square.
     device : str, default="auto"
         "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
     verbose : bool or "auto", default="auto"

@@ -97,11 +97,12 @@ def stack_weights(
             )
         return weights.reshape(-1, *wanted)
     if len(shape) == 2:
-        if from_torch or shape[1] > _WIDEST_BARE_ROW or shape[1] == 9:
+        looks_like_a_kernel = shape[0] == shape[1] > 1 or shape[1] == 9
+        if from_torch or shape[1] > _WIDEST_BARE_ROW or looks_like_a_kernel:
             raise ValueError(
                 f"A matrix of shape {shape} does not say what filters it holds. For a flat row per "
-                "filter, set filter_shape. For a Linear weight W, pass the layer, or "
-                "W[:, :, None, None]."
+                "filter, set filter_shape. For one 2-D kernel K, pass K[None, None]. For a Linear "
+                "weight W, pass the layer, or W[:, :, None, None]."
             )
         return weights[:, None, :, None, None]
     n_axes = len(input_size) if np.ndim(input_size) else 2 if len(shape) == 4 else None

@@ -136,6 +136,12 @@ def cap_during_training(
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer; got {type(optimizer).__name__}.")
     jobs = _plan(model, example, max_norm, "extrapolated", fold_batchnorm=False)
+    trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if trained.isdisjoint(model.parameters()):
+        raise ValueError(
+            "The optimizer holds none of the model's parameters. Make it from this model's: "
+            "project_model returns a copy, unless inplace=True."
+        )
     return CapHandle(jobs, optimizer, every, device)
 
 

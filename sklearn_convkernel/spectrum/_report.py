@@ -88,6 +88,9 @@ class ModelReport:
     def __iter__(self) -> Iterator[LayerNorms]:
         return iter(self.rows)
 
+    def __getitem__(self, index: int) -> LayerNorms:
+        return self.rows[index]
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -98,9 +101,6 @@ class ModelReport:
     def __repr__(self) -> str:
         table = [["layer", "type", "weight", "input", "norm", "lower", "upper", "reshaped"]]
         for row in self.rows:
-            name = _printable(row.name) + (
-                f" + {_printable(row.batch_norm)}" if row.batch_norm else ""
-            )
             shapes = ("x".join(map(str, shape)) for shape in (row.weight_shape, row.input_size))
             norms = (
                 f"{row.spectral_norm:#.5g}",
@@ -108,7 +108,7 @@ class ModelReport:
                 _outward(row.upper, ROUND_CEILING),
                 f"{row.reshaped_norm:#.5g}",
             )
-            table.append([name, row.type, *shapes, *norms])
+            table.append([row_label(row), row.type, *shapes, *norms])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             "  ".join(map(format, cells, map("{}{}".format, "<<<<>>>>", widths))) for cells in table
@@ -199,6 +199,10 @@ def _row(use: Use, names: dict[nn.Module, str], device: torch.device) -> LayerNo
         float(reshaped.value),
         names.get(use.batch_norm),
     )
+
+
+def row_label(row: LayerNorms) -> str:
+    return _printable(row.name) + (f" + {_printable(row.batch_norm)}" if row.batch_norm else "")
 
 
 def _outward(bound: float, rounding: str) -> str:

@@ -91,11 +91,7 @@ def trace(model: nn.Module, example: Any, fold_batchnorm: bool) -> Trace:
                 hook = norm.register_forward_hook(recorder.batch_norm_ran, prepend=True)
                 stack.callback(hook.remove)
             stack.enter_context(recorder)
-        example = tree_map_only(torch.Tensor, torch.clone, example)
-        if isinstance(example, Mapping):
-            recorder.note_readers(model(**example))
-        else:
-            recorder.note_readers(model(*example if isinstance(example, tuple) else [example]))
+        recorder.note_readers(_run(model, example))
 
         for name, module in model.named_modules():
             if module not in names and _owns_weights(module, name):
@@ -122,6 +118,20 @@ def trace(model: nn.Module, example: Any, fold_batchnorm: bool) -> Trace:
             size = () if isinstance(layer, nn.Linear) else None
             found[Use(names[layer], layer, size, settings_of(layer))] = None
     return Trace([use for found in uses.values() for use in found], names, unreadable)
+
+
+def _run(model: nn.Module, example: Any) -> Any:
+    example = tree_map_only(torch.Tensor, torch.clone, example)
+    try:
+        if isinstance(example, Mapping):
+            return model(**example)
+        return model(*example if isinstance(example, tuple) else [example])
+    except Exception as error:
+        error.add_note(
+            "The model failed on `example`. That is its input, such as torch.zeros(1, 3, 32, 32), "
+            "a tuple of its arguments or a dict of them; not a shape, nor a NumPy array."
+        )
+        raise
 
 
 @dataclass

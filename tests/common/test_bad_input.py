@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from PIL import Image
 from sklearn.exceptions import NotFittedError
 
 from sklearn_convkernel import (
@@ -20,6 +21,10 @@ BAD_SAMPLES = {
     "Complex": np.zeros((300, 8, 8, 3), complex),
     "sample 1 has": [np.zeros((8, 8, 3)), np.zeros((8, 9, 3))],
     "Collect its images": torch.utils.data.TensorDataset(torch.zeros(300, 8, 8, 3)),
+    "in loader.dataset": torch.utils.data.DataLoader(torch.zeros(300, 8, 8, 3)),
+    "such as data.images": {"images": np.zeros((300, 8, 8, 3))},
+    "X is one image": Image.new("RGB", (8, 8)),
+    "load_images": ["photo.jpg"] * 300,
 }
 
 

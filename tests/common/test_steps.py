@@ -6,6 +6,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.gaussian_process.kernels import RBF
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, StandardScaler, TargetEncoder
+from torchvision.transforms import v2
 
 from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleRandomFeatures, ZCATransformer
 from tests.models import outputs, small_features
@@ -68,6 +69,12 @@ def test_nested_steps_ignore_a_global_wish_for_data_frames(digits):
 @pytest.mark.parametrize("step", [TargetEncoder(), make_pipeline(TargetEncoder())])
 def test_a_step_that_would_leak_the_labels_is_refused(digits, step):
     with pytest.raises(ValueError, match=r"TargetEncoder in preprocess would leak.*Pipeline"):
+        BoostedExpmKernelClassifier(preprocess=step).fit(*digits)
+
+
+@pytest.mark.parametrize("step", [np.log1p, v2.Normalize([0.5], [0.2])])
+def test_a_function_in_place_of_a_transformer_is_pointed_to_its_wrapper(digits, step):
+    with pytest.raises(ValueError, match="FunctionTransformer"):
         BoostedExpmKernelClassifier(preprocess=step).fit(*digits)
 
 

@@ -68,8 +68,11 @@ def test_a_warm_start_adds_the_rounds_of_a_longer_fit(data, rounds, settings):
     )
     cold = clone(warm).set_params(max_iter=5).fit(*data)
     rounds.count = 0
-    for max_iter in (2, 2, 5):
-        warm.set_params(max_iter=max_iter).fit(*data)
+    warm.set_params(max_iter=2).fit(*data)
+    with pytest.warns(UserWarning, match="learns nothing. Raise max_iter") as caught:
+        warm.fit(*data)
+    assert caught[0].filename == __file__
+    warm.set_params(max_iter=5).fit(*data)
     assert rounds.count == warm.n_iter_ == 5
     assert_allclose(*(list(model.staged_predict(data[0])) for model in (warm, cold)), atol=1e-7)
 
@@ -92,12 +95,13 @@ def test_rounds_that_do_not_fit_the_new_data_do_not_stop_a_warm_start_early(rng)
 
 def test_a_warm_start_learns_features_that_a_pipeline_drew_anew(digits):
     features = small_features()
-    model = make_pipeline(
-        features, BoostedExpmKernelClassifier(batch_size=100, warm_start=True, random_state=0)
-    )
+    classifier = BoostedExpmKernelClassifier(batch_size=100, warm_start=True, random_state=0)
+    model = make_pipeline(features, classifier)
     before = model.fit(*digits).score(*digits)
     features.set_params(random_state=1)
+    n_rounds = classifier.n_iter_
     assert model.fit(*digits).score(*digits) > before - 0.05
+    assert classifier.n_iter_ > 1.5 * n_rounds
 
 
 def test_a_primal_model_can_go_on_with_new_samples(digits):
@@ -159,7 +163,7 @@ def test_rounds_are_kept_when_the_new_data_is_one_batch(data, first):
 def test_a_warm_start_tells_two_lambdas_apart(rng, name, make):
     X, y = rng.random((20, 3)), rng.random(20)
     model = BoostedExpmKernelRegressor(batch_size=10, max_iter=1, flow_time=1, warm_start=True)
-    model.set_params(**{name: make(1)}).fit(X, y).fit(X, y)
+    model.set_params(**{name: make(1)}).fit(X, y).set_params(max_iter=2).fit(X, y)
     with pytest.raises(ValueError, match=f"change of {name}"):
         model.set_params(**{name: make(9)}).fit(X, y)
 

@@ -4,7 +4,14 @@ import torch
 from numpy.testing import assert_array_equal
 from torch import nn
 
-from sklearn_convkernel import ConvSpectrumAnalyzer, SpectralNormProjector, spectral_norm_bound
+from sklearn_convkernel import (
+    ConvSpectrumAnalyzer,
+    SpectralNormProjector,
+    analyze_model,
+    cap_during_training,
+    spectral_norm_bound,
+)
+from sklearn_convkernel.plot import SpectraDisplay
 
 BANK = np.ones((2, 2, 3, 3))
 both_classes = pytest.mark.parametrize("cls", [ConvSpectrumAnalyzer, SpectralNormProjector])
@@ -36,6 +43,7 @@ def with_nan():
         (BANK, {"input_size": (4, 4, 4)}, "do not fit input_size"),
         (BANK, {"filter_shape": (2, 2, 3, 4)}, "neither a filter"),
         (np.ones((3, 9)), {}, "set filter_shape"),
+        (np.ones((3, 3)), {}, "one 2-D kernel"),
         (np.ones((3, 27)), {}, "set filter_shape"),
         (nn.Linear(4, 3).weight, {}, "Linear weight"),
         (BANK, {"input_size": 2, "padding": "valid"}, "cannot run on an input side of 2"),
@@ -91,6 +99,25 @@ def test_a_cap_must_be_a_positive_number(max_norm):
 def test_a_request_too_large_for_memory_is_refused_at_once(settings, way_out):
     with pytest.raises(MemoryError, match=way_out):
         ConvSpectrumAnalyzer(**settings).fit(BANK)
+
+
+def test_a_figure_too_large_for_memory_names_a_way_out_that_it_has():
+    with pytest.raises(MemoryError, match="Use a smaller size"):
+        SpectraDisplay.from_filter(BANK, 2000)
+
+
+@pytest.mark.parametrize("example", [(1, 2, 6, 6), np.zeros((1, 2, 6, 6), np.float32)])
+def test_an_example_that_the_model_cannot_take_is_explained(example):
+    with pytest.raises(TypeError, match="not a shape, nor a NumPy array"):
+        analyze_model(nn.Conv2d(2, 2, 3), example)
+
+
+def test_the_optimizer_of_another_model_is_refused_before_anything_is_capped():
+    layer, optimizer = nn.Conv2d(2, 2, 3), torch.optim.SGD(nn.Conv2d(2, 2, 3).parameters())
+    before = layer.weight.clone()
+    with pytest.raises(ValueError, match="none of the model's parameters"):
+        cap_during_training(layer, optimizer, torch.zeros(1, 2, 6, 6), max_norm=0.01)
+    assert torch.equal(layer.weight, before)
 
 
 def test_a_parametrized_layer_is_not_projected():

@@ -202,6 +202,13 @@ def test_training_is_capped_at_the_start_and_every_few_steps_until_removed():
     assert not any(is_capped_after_a_step() for _ in range(2))
 
 
+def test_the_figure_names_a_folded_batch_norm():
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), batch_norm(2))
+    report = analyze_model(model, EXAMPLE, fold_batchnorm=True)
+    assert report[0].batch_norm == "1"
+    assert ModelNormsDisplay.from_report(report).ax_.get_yticklabels()[0].get_text() == "0 + 1"
+
+
 def test_names_stay_text_in_the_table_and_the_figure():
     model = nn.Sequential()
     model.add_module("$\\broken$", nn.Conv2d(2, 2, 1))
