@@ -1,7 +1,7 @@
 """Gradient flow on one batch of rows: alpha = phi(K) Y, with phi(K) = K^-1 (I - exp(-t K))."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -50,11 +50,26 @@ class BatchFlow:
     def solve_by_spectrum(
         self, targets: torch.Tensor, time: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The same by an eigendecomposition: ten times the cost, but paid once for all times."""
+        """The same by an eigendecomposition: ten times the cost, but it can leave noise out."""
         values, vectors = self._spectrum
-        gains = -torch.expm1(-time * values) / values
-        flowed = vectors @ (gains[:, None] * (vectors.T @ self._centre(targets)))
+        flowed = vectors @ (_gains(values, time)[:, None] * (vectors.T @ self._centre(targets)))
         return self._finish(flowed, targets)
+
+    def predict_at_times(
+        self, cross: torch.Tensor, targets: torch.Tensor, groups: Iterable[torch.Tensor]
+    ) -> Iterator[torch.Tensor]:
+        """Predictions (times, new rows, outputs) for each group of times, from one spectrum.
+
+        `cross` is the kernel between the new rows and the batch.
+        """
+        values, vectors = self._spectrum
+        # What `_finish` does to each solution is done to the kernel instead, once for all times.
+        centred = cross - self.column_means
+        basis = (centred - (centred @ self.shares)[:, None]) * self.roots.T @ vectors
+        coordinates = self._centre(targets).T @ vectors
+        for times in groups:
+            flowed = _gains(values, times[:, None, None]) * coordinates
+            yield (flowed @ basis.T).mT + self.shares @ targets
 
     @cached_property
     def _spectrum(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -73,6 +88,10 @@ class BatchFlow:
         alpha = self.roots * flowed
         alpha -= self.shares[:, None] * alpha.sum(dim=0)
         return alpha, self.shares @ targets - self.column_means @ alpha
+
+
+def _gains(values: torch.Tensor, time: float | torch.Tensor) -> torch.Tensor:
+    return -torch.expm1(-time * values) / values
 
 
 def solve_together(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from .._common.memory import TILE_VALUES
 from .._common.progress import Verbose, progress
 from ._problem import Problem, Split
 
@@ -30,12 +31,12 @@ def score_flow_times(
     n_times = math.ceil(_TIMES_PER_DECADE * math.log10(10 * trace / noise))
     times = [0.1 / trace * 10 ** (index / _TIMES_PER_DECADE) for index in range(n_times)]
     moments = problem.targets.new_zeros(n_times, 3, problem.targets.shape[1])
+    groups = moments.new_tensor(times).split(max(1, TILE_VALUES // problem.targets.numel()))
     for train, held_out in progress(splits, "Choosing the flow time", verbose):
         flow = problem.flow(gram[train[:, None], train], train)
         cross = gram[held_out[:, None], train].double()
-        for index, time in enumerate(times):
-            alpha, intercept = flow.solve_by_spectrum(problem.targets[train], time)
-            moments[index] += problem.moments(cross @ alpha + intercept, (train, held_out))
+        predictions = flow.predict_at_times(cross, problem.targets[train], groups)
+        moments += torch.cat([problem.moments(own, (train, held_out)) for own in predictions])
 
     scores = [problem.score(sums) for sums in moments]
     # Once the flow has ended, a longer time only brings it nearer to the rounding noise.

@@ -39,14 +39,15 @@ class Problem(NamedTuple):
         return mean.nan_to_num() * self.fit_intercept
 
     def moments(self, predictions: torch.Tensor, split: Split) -> torch.Tensor:
-        """Sums of shape (3, outputs) for `score`. Those of several splits can be added up."""
+        """Sums (..., 3, outputs) for `score`, which can be added up over several splits."""
         train, held_out = split
         baseline = self.baseline(train)
         # The squares must neither overflow nor underflow.
         unit = self.targets.abs().amax(dim=0).clamp(min=torch.finfo(torch.float64).tiny)
         actual = (self.targets[held_out] - baseline) / unit
         predicted = (predictions - baseline) / unit
-        products = torch.stack([actual * actual, actual * predicted, predicted * predicted])
+        squares = (actual * actual).expand_as(predicted)
+        products = torch.stack([squares, actual * predicted, predicted * predicted], dim=-3)
         return self.weights[held_out] @ products
 
     def score(self, moments: torch.Tensor) -> float:

@@ -34,6 +34,18 @@ def test_both_solves_predict_as_the_centred_block_exponential(seed, method):
     )
 
 
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_predictions_at_many_times_are_those_of_each_solve(rng, fit_intercept):
+    rows, targets = (torch.tensor(rng.standard_normal((20, width)) + 3) for width in (30, 2))
+    train, targets, weights = rows[4:], targets[4:], torch.tensor(rng.uniform(0.2, 3, 16))
+    flow, cross = BatchFlow(train @ train.T, weights, fit_intercept), rows @ train.T
+    times = torch.logspace(-4, 2, 7, dtype=torch.float64)
+    predictions = torch.cat(list(flow.predict_at_times(cross, targets, times.split(3))))
+    for time, predicted in zip(times.tolist(), predictions, strict=True):
+        alpha, intercept = flow.solve(targets, time)
+        assert_allclose(predicted, cross @ alpha + intercept, atol=1e-8)
+
+
 def test_equals_gradient_descent_with_small_steps(rng):
     rows, targets = rng.standard_normal((12, 5)), rng.standard_normal(12)
     coefficients = np.zeros(5)
