@@ -67,7 +67,8 @@ def test_column_names_are_checked(cls):
     ],
 )
 def test_feature_names_and_set_output(cls, check):
-    check(cls.__name__, cls())
+    # pandas takes seconds to compare frames of the default width.
+    check(cls.__name__, small_features() if cls is MyrtleRandomFeatures else cls())
 
 
 def test_the_classifier_has_the_regressor_defaults():

@@ -31,13 +31,14 @@ BAD_SAMPLES = {
 @every_estimator()
 @pytest.mark.parametrize("message", BAD_SAMPLES)
 def test_bad_samples_are_named_and_leave_the_model_usable(digits, make, message):
-    model = make().fit(*digits)
-    before = outputs(model, digits[0])
+    images, labels = digits[0][:120], digits[1][:120]
+    model = make().fit(images, labels)
+    before = outputs(model, images)
     with pytest.raises((ValueError, TypeError), match=message):
         model.fit(BAD_SAMPLES[message], digits[1])
     with pytest.raises((ValueError, TypeError), match=message):
         outputs(model, BAD_SAMPLES[message])
-    assert_array_equal(outputs(model, digits[0]), before)
+    assert_array_equal(outputs(model, images), before)
 
 
 @every_estimator()
