@@ -4,6 +4,7 @@ Calibrated probabilities
 
 The classifier's outputs are least-squares scores. ``CalibratedClassifierCV`` learns from held-out
 images how often each score is right. The digits get noise, so that there is doubt to measure.
+From scikit-learn 1.8 on, try ``method="temperature"`` too.
 """
 
 import matplotlib.pyplot as plt
