@@ -1,7 +1,9 @@
 """Loading images that have no classes."""
 
+import io
 import os
 from collections.abc import Iterable
+from typing import Any
 
 from sklearn.utils import Bunch
 
@@ -57,7 +59,8 @@ def load_images(
     (1, 32, 32, 3)
     """
     reader = Reader(size, memmap_path, skip_broken, n_jobs, verbose)
-    several = paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | io.IOBase)
+    several: Any = paths if is_list else [paths]
     given = [check_path("Each of paths", path) for path in several]
     if not given:
         raise ValueError("paths is empty. Pass image files, or folders of them.")

@@ -30,11 +30,8 @@ class Reader:
         self.memmap_file = None if memmap_path is None else _check_memmap_path(memmap_path)
         check_choice("skip_broken", skip_broken, (True, False))
         check_verbose(verbose)
-        self.skip_broken, self.n_threads, self.verbose = (
-            skip_broken,
-            _count_threads(n_jobs),
-            verbose,
-        )
+        self.n_threads = _count_threads(n_jobs)
+        self.skip_broken, self.verbose = skip_broken, verbose
 
     def read(
         self, files: Sequence[Path], root: Path | None = None, objection: Objection | None = None
@@ -71,7 +68,10 @@ class Reader:
     def _way_out(
         self, files: Sequence[Path], broken: dict[Path, str], objection: Objection | None
     ) -> str | None:
-        if all(file in broken for file in files):
+        none_is_left = all(file in broken for file in files)
+        if (none_is_left or not self.skip_broken) and not all(map(os.path.lexists, broken)):
+            return "Check the paths of those that are missing. Expand a pattern with Path.glob."
+        if none_is_left:
             return "Replace them, or convert them to PNG or JPEG."
         if objection and (reason := objection(broken)):
             return reason
@@ -96,7 +96,10 @@ def _broken_error(
 def check_path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise ValueError(f"{name} must be a str or a path; got {value!r}.")
-    return Path(value).expanduser().absolute()
+    if value == "":
+        raise ValueError(f"{name} must not be blank. The working directory is '.'.")
+    # Path.expanduser raises on a file's name such as "~1.png".
+    return Path(os.path.expanduser(value)).absolute()
 
 
 def _check_memmap_path(value: Any) -> Path:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 from sklearn.utils import check_array
 
 from .._common.checkpoint import fingerprint, open_folder
@@ -183,7 +183,7 @@ class BaseBoostedExpm(BoostedModel):
         if learns(self.kernel):
             self.kernel_ = fitted("kernel", lambda: self._kernel_input(samples))
         elif hasattr(self.kernel, "get_params"):
-            self.kernel_ = clone(self.kernel)
+            self.kernel_ = copy.deepcopy(self.kernel)
         return samples
 
     def _space(

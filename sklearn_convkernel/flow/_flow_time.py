@@ -31,12 +31,14 @@ def score_flow_times(
     n_times = math.ceil(_TIMES_PER_DECADE * math.log10(10 * trace / noise))
     times = [0.1 / trace * 10 ** (index / _TIMES_PER_DECADE) for index in range(n_times)]
     moments = problem.targets.new_zeros(n_times, 3, problem.targets.shape[1])
-    groups = moments.new_tensor(times).split(max(1, TILE_VALUES // problem.targets.numel()))
+    group_size = max(1, TILE_VALUES // problem.targets.numel())
+    groups = moments.new_tensor(times).split(group_size)
     for train, held_out in progress(splits, "Choosing the flow time", verbose):
         flow = problem.flow(gram[train[:, None], train], train)
         cross = gram[held_out[:, None], train].double()
         predictions = flow.predict_at_times(cross, problem.targets[train], groups)
-        moments += torch.cat([problem.moments(own, (train, held_out)) for own in predictions])
+        for sums, predicted in zip(moments.split(group_size), predictions, strict=True):
+            sums += problem.moments(predicted, (train, held_out))
 
     scores = [problem.score(sums) for sums in moments]
     # Once the flow has ended, a longer time only brings it nearer to the rounding noise.

@@ -17,6 +17,8 @@ from ._spaces import PrimalSpace, Space
 _PROBE_ROWS = 16
 # Rounding differs between machines and thread counts.
 _PROBE_TOLERANCE = 1e-4
+_MOST_PROBE_TOLERANCE = 1e-2
+_ROUNDING = 8 * float(np.finfo(np.float32).eps)
 
 
 class Journal:
@@ -70,8 +72,13 @@ def probe_steps(space: Space, n_rows: int, device: torch.device) -> list[np.ndar
 
 
 def _agree(probe: list[np.ndarray], earlier: list[np.ndarray]) -> bool:
-    """Measured against the spread, since all that a kernel says may lie in its last digits."""
     return len(probe) == len(earlier) and all(
-        np.abs(now - before).max() <= _PROBE_TOLERANCE * np.ptp(before)
+        np.abs(now - before).max() <= _tolerance(before)
         for now, before in zip(probe, earlier, strict=True)
     )
+
+
+def _tolerance(values: np.ndarray) -> float:
+    """Allows for rounding, but within the spread: all that a kernel says may be its last digits."""
+    spread, rounding = float(np.ptp(values)), _ROUNDING * float(np.abs(values).max())
+    return min(max(_PROBE_TOLERANCE * spread, rounding), _MOST_PROBE_TOLERANCE * spread)

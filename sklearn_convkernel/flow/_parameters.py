@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import Tags
 
@@ -144,7 +145,7 @@ class BoostedParameters(BaseEstimator):
             if step is None:
                 continue
             check_transformer(name, step)
-            if any(isinstance(part, TargetEncoder) for part in (step, *step.get_params().values())):
+            if _fits_a_target_encoder(step):
                 raise ValueError(
                     f"A TargetEncoder in {name} would leak each sample's target into its features, "
                     "since only its fit_transform prevents that. Put it before this estimator in a "
@@ -160,3 +161,9 @@ class BoostedParameters(BaseEstimator):
             for name, value in sorted(self.get_params().items())
             if affects_result(name)
         }
+
+
+def _fits_a_target_encoder(step: Any) -> bool:
+    parts = [step, *step.get_params().values()]
+    frozen = {id(part.estimator) for part in parts if isinstance(part, FrozenEstimator)}
+    return any(isinstance(part, TargetEncoder) and id(part) not in frozen for part in parts)

@@ -2,13 +2,20 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import config_context
+from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.gaussian_process.kernels import RBF
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, StandardScaler, TargetEncoder
 from torchvision.transforms import v2
 
-from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleRandomFeatures, ZCATransformer
+from sklearn_convkernel import (
+    BoostedExpmKernelClassifier,
+    BoostedExpmKernelRegressor,
+    MyrtleRandomFeatures,
+    ZCATransformer,
+)
 from tests.models import outputs, small_features
 from tests.simulated_cuda import simulated_cuda
 
@@ -70,6 +77,28 @@ def test_nested_steps_ignore_a_global_wish_for_data_frames(digits):
 def test_a_step_that_would_leak_the_labels_is_refused(digits, step):
     with pytest.raises(ValueError, match=r"TargetEncoder in preprocess would leak.*Pipeline"):
         BoostedExpmKernelClassifier(preprocess=step).fit(*digits)
+
+
+def test_a_frozen_target_encoder_leaks_nothing(rng):
+    X = rng.integers(5, size=(200, 1)).astype(float)
+    y = np.sin(3 * X[:, 0])
+    frozen = FrozenEstimator(TargetEncoder().fit(X[:100], y[:100]))
+    for step in (frozen, make_pipeline(frozen)):
+        assert BoostedExpmKernelRegressor(preprocess=step).fit(X[100:], y[100:]).score(X, y) > 0.99
+
+
+def test_a_kernel_keeps_what_was_set_on_it_before_the_fit(digits):
+    class Scaled(BaseEstimator):
+        gamma = 1
+
+        def __call__(self, left, right):
+            return rbf_kernel(left, right, self.gamma)
+
+    rows, labels, kernel = digits[0].reshape(300, -1), digits[1], Scaled()
+    kernel.gamma = 1e-6
+    model = BoostedExpmKernelClassifier(kernel=kernel).fit(rows[:200], labels[:200])
+    kernel.gamma = 1
+    assert model.score(rows[200:], labels[200:]) > 0.9
 
 
 @pytest.mark.parametrize("step", [np.log1p, v2.Normalize([0.5], [0.2])])

@@ -26,7 +26,7 @@ def test_listed_files_keep_their_order_and_their_repeats(root, save, container):
 
 def test_missing_and_broken_files_are_named_or_skipped(root, save):
     paths = [root / "absent.png", save("good.png", 7), save("half.png", b"\x89PNG")]
-    with pytest.raises(ValueError, match=r"(?s)2 of the 3 files.*absent.png: No such.*half.png"):
+    with pytest.raises(ValueError, match=r"(?s)2 of the 3.*Check the paths.*absent.png.*half.png"):
         load_images(paths, 2)
     data = load_images(paths, 2, skip_broken=True, memmap_path=root / "images.npy")
     assert data.filenames.tolist() == [str(paths[1])]
@@ -34,7 +34,24 @@ def test_missing_and_broken_files_are_named_or_skipped(root, save):
     assert_array_equal(np.load(root / "images.npy"), np.full((1, 2, 2, 3), 7))
 
 
-def test_what_names_no_images_is_refused(root):
-    for paths, message in (([], "is empty"), (root, "holds no images"), ([None], "str or a path")):
-        with pytest.raises(ValueError, match=message):
-            load_images(paths, 2)
+def test_a_name_may_begin_with_a_tilde(root, save, monkeypatch):
+    save("~1.png", 7)
+    monkeypatch.chdir(root)
+    assert_array_equal(load_images("~1.png", 2).images, np.full((1, 2, 2, 3), 7))
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        ([], "is empty"),
+        (".", "holds no images"),
+        ([None], "str or a path"),
+        ([""], "not be blank"),
+        (b"a.png", "got b'a.png'"),
+        ("*.png", "Expand a pattern"),
+    ],
+)
+def test_what_names_no_images_is_refused(root, monkeypatch, paths, message):
+    monkeypatch.chdir(root)
+    with pytest.raises(ValueError, match=message):
+        load_images(paths, 2)

@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression
 
 from sklearn_convkernel import BoostedExpmKernelClassifier, BoostedExpmKernelRegressor
+from sklearn_convkernel.flow import _flow_time
 from sklearn_convkernel.flow._batch_flow import BatchFlow, _flow_by_series
 from tests.references import flow_predictions, phi, relative_error
 
@@ -44,6 +45,14 @@ def test_predictions_at_many_times_are_those_of_each_solve(rng, fit_intercept):
     for time, predicted in zip(times.tolist(), predictions, strict=True):
         alpha, intercept = flow.solve(targets, time)
         assert_allclose(predicted, cross @ alpha + intercept, atol=1e-8)
+
+
+def test_scoring_flow_times_in_groups_changes_no_score(rng, monkeypatch):
+    rows, targets = rng.standard_normal((30, 5)), rng.standard_normal((30, 2))
+    model = BoostedExpmKernelRegressor(random_state=0)
+    expected = model.fit(rows, targets + rows[:, :2]).validation_scores_
+    monkeypatch.setattr(_flow_time, "TILE_VALUES", 7 * targets.size)
+    assert_allclose(model.fit(rows, targets + rows[:, :2]).validation_scores_, expected)
 
 
 def test_equals_gradient_descent_with_small_steps(rng):

@@ -307,3 +307,16 @@ def test_a_fit_goes_on_although_its_transform_has_its_own_generator(data, rounds
     expected = model.set_params(checkpoint_dir=tmp_path).fit(*data).coef_
     assert_array_equal(model.fit(*data).coef_, expected)
     assert rounds.count == 2
+
+
+@pytest.mark.parametrize(("darkest", "contrast"), [(100, 64), (200, 48), (200, 16)])
+def test_another_backends_rounding_does_not_lose_the_rounds(
+    data, tmp_path, rounds, darkest, contrast
+):
+    faint = darkest + contrast * data[0][:40, ..., 0]
+    model = BoostedExpmKernelRegressor(
+        batch_size=20, max_iter=2, flow_time=10, early_stopping=False, checkpoint_dir=tmp_path
+    )
+    for backend in ("torch", "fused"):
+        model.set_params(kernel=MyrtleKernel(backend=backend)).fit(faint, data[1][:40])
+    assert rounds.count == 2
