@@ -27,7 +27,7 @@ def measure(data: Data, n_features: int) -> tuple[float, int, int]:
             resident.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    features = MyrtleRandomFeatures(n_components=n_features, standardize=False)
+    features = MyrtleRandomFeatures(n_components=n_features)
     classifier = BoostedExpmKernelClassifier(features=features, device="cpu", random_state=0)
     model = make_pipeline(ZCATransformer(), classifier).fit(data.x_train, data.y_train)
     accuracy = model.score(data.x_test, data.y_test)

@@ -21,14 +21,14 @@ SIZES = (5000, 50_000)
 def measure(path: Path, labels: np.ndarray) -> tuple[float, int]:
     """The seconds of a round, and the peak bytes beyond the libraries and the input."""
     images = np.load(path, mmap_mode="r")[: len(labels)]
-    features = MyrtleRandomFeatures(standardize=False)
+    features = MyrtleRandomFeatures()
     features.fit_transform(images[:2])
     at_start = psutil.Process().memory_info().rss
     model = BoostedExpmKernelClassifier(
         preprocess=ZCATransformer(),
         augment=v2.RandomHorizontalFlip(),
         features=features,
-        flow_time=100,
+        flow_time=1,
         max_iter=1,
         early_stopping=False,
         warm_start=True,

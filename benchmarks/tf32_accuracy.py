@@ -33,9 +33,9 @@ def main() -> None:
     )
     for name, n_components in (("myrtle7", 16_384), ("myrtle10", 4096)):
         features = MyrtleRandomFeatures(
-            name, n_components=n_components, standardize=False, device="cpu", random_state=0
+            name, n_components=n_components, device="cpu", random_state=0
         )
-        exact = features.fit_transform(images)
+        exact = features.fit(images[:N_TRAIN]).transform(images)
         with patch.object(_torch_networks, "conv2d", rounded_conv2d):
             rounded = features.set_params(backend="torch").transform(images)
         model = BoostedExpmKernelClassifier(random_state=0)
