@@ -15,14 +15,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleRandomFeatures, ZCATransformer
 
 REGULARIZATIONS = {200: (1, 3, 10, 30), 1280: (0.3, 1, 3, 10), 10_000: (0.3, 1, 3)}
-FLOW_TIMES = (30, 100, 300, 1e3, 1e4, 1e5)
+FLOW_TIMES = (0.1, 0.3, 1, 3, 10, 100, 1e3)
 MOST_ROUNDS = 12
 
 
 def featurize(data: Data, regularization: float | str) -> Data:
-    steps = make_pipeline(
-        ZCATransformer(regularization), MyrtleRandomFeatures(standardize=False, random_state=0)
-    )
+    steps = make_pipeline(ZCATransformer(regularization), MyrtleRandomFeatures(random_state=0))
     return data._replace(
         x_train=steps.fit_transform(data.x_train), x_test=steps.transform(data.x_test)
     )
