@@ -20,6 +20,7 @@ from sklearn.base import BaseEstimator
 
 from .inputs import from_containers
 from .memory import TILE_VALUES, spans
+from .parameters import expand_home
 
 _FORMAT = 1
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -31,7 +32,7 @@ def open_folder(checkpoint_dir: Any) -> Path | None:
         return None
     if not isinstance(checkpoint_dir, str | os.PathLike):
         raise ValueError(f"checkpoint_dir must be a path or None; got {checkpoint_dir!r}.")
-    folder = Path(checkpoint_dir).expanduser()
+    folder = expand_home(checkpoint_dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()

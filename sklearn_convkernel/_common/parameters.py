@@ -1,8 +1,10 @@
 """Checks of constructor parameters, made when an estimator is fitted."""
 
 import math
+import os
 from collections.abc import Collection
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,6 +55,11 @@ def check_transformer(name: str, value: Any) -> None:
             f"{name} must be a transformer instance or None; got {value!r}. Wrap a function of "
             "arrays in scikit-learn's FunctionTransformer."
         )
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Unlike `Path.expanduser`, it does not raise on a name such as "~1.png"."""
+    return Path(os.path.expanduser(path))
 
 
 def draw_seed(random_state: Any) -> int:

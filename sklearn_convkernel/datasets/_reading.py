@@ -11,7 +11,13 @@ import numpy as np
 from sklearn.utils import Bunch
 
 from .._common.memory import threads_that_fit
-from .._common.parameters import check_choice, check_integer, check_n_jobs, check_verbose
+from .._common.parameters import (
+    check_choice,
+    check_integer,
+    check_n_jobs,
+    check_verbose,
+    expand_home,
+)
 from .._common.progress import Verbose, progress
 from ._decoding import BYTES_PER_THREAD, decode_all
 from ._storage import store_in_file, store_in_memory
@@ -98,8 +104,7 @@ def check_path(name: str, value: Any) -> Path:
         raise ValueError(f"{name} must be a str or a path; got {value!r}.")
     if value == "":
         raise ValueError(f"{name} must not be blank. The working directory is '.'.")
-    # Path.expanduser raises on a file's name such as "~1.png".
-    return Path(os.path.expanduser(value)).absolute()
+    return expand_home(value).absolute()
 
 
 def _check_memmap_path(value: Any) -> Path:

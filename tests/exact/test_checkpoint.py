@@ -130,3 +130,9 @@ def test_a_folder_that_cannot_be_written_is_refused_at_once(images, tmp_path):
     with pytest.raises(OSError, match=r"checkpoint_dir=.*cannot be written"):
         MyrtleKernel(checkpoint_dir=tmp_path / "file").fit(images)
     assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_a_folder_name_may_begin_with_a_tilde(images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    MyrtleKernel(checkpoint_dir="~1.tiles")(images)
+    assert any((tmp_path / "~1.tiles").iterdir())
