@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.metrics import r2_score
 
+from sklearn_convkernel import ConvKernelClassifier, ConvKernelRegressor
 from sklearn_convkernel.datasets import load_image_folder
 
 N_TEST = 2000
@@ -58,6 +60,40 @@ def load_npz(path: Path | str) -> Data:
 
 def load_sets(paths: list[str]) -> dict[str, Data]:
     return {Path(path).stem: load_npz(path) for path in paths}
+
+
+def small_sets(description: str | None, **flags: str) -> tuple[dict[str, Data], argparse.Namespace]:
+    """The sets on the command line, after two parts of CIFAR-10, and the other options."""
+    parser = cifar_parser(description)
+    parser.add_argument("sets", nargs="*", help="further .npz files of uint8 images (n, h, w, c)")
+    parser.add_argument("--seeds", type=int, default=3)
+    for name, meaning in flags.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=meaning)
+    options = parser.parse_args()
+    cifar = load_cifar(options.data)
+    # Kernels are compiled once per installation, which is not part of a fit.
+    ConvKernelClassifier(effort=0.1).fit(*cifar.first(100)[:2])
+    parts = {f"CIFAR-10, {n:,}": cifar.first(n) for n in (500, 1280)}
+    return parts | load_sets(options.sets), options
+
+
+def is_regression(data: Data) -> bool:
+    return data.y_train.dtype.kind == "f"
+
+
+def score(outputs: np.ndarray, data: Data) -> float:
+    """Accuracy or R^2 in per cent, of predictions or of a score for each class."""
+    if is_regression(data):
+        return 100 * r2_score(data.y_test, outputs)
+    return 100 * np.mean((outputs.argmax(axis=1) if outputs.ndim > 1 else outputs) == data.y_test)
+
+
+def fit_and_call(model: Any, data: Data, method: str = "predict") -> np.ndarray:
+    return getattr(model.fit(data.x_train, data.y_train), method)(data.x_test)
+
+
+def one_step(data: Data, **settings: Any) -> Any:
+    return (ConvKernelRegressor if is_regression(data) else ConvKernelClassifier)(**settings)
 
 
 def load_folders(path: Path | str, size: int) -> Data:

@@ -7,7 +7,7 @@ import numpy as np
 from common import cifar_parser, load_cifar, print_header, print_row, timed
 
 from sklearn_convkernel import ConvKernelClassifier
-from sklearn_convkernel.design import _building
+from sklearn_convkernel.boosted import _workspace
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     for kernel in ("linear", "rbf"):
         predictions, cells = [], []
         for context in (
-            patch.object(_building, "has_fast_int8", lambda device: False),
+            patch.object(_workspace, "has_fast_int8", lambda device: False),
             nullcontext(),
         ):
             with context:

@@ -1,29 +1,52 @@
-"""A linear model on the features of an ImageNet ResNet-18."""
+"""The one-step estimators with `pretrained=`, beside each of their two members alone.
 
-from typing import Any
+Times are for fit and predict, with the loading of the network.
+"""
 
 import numpy as np
-import timm
-import torch
-from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from common import (
+    Data,
+    fit_and_call,
+    is_regression,
+    one_step,
+    print_header,
+    print_row,
+    score,
+    small_sets,
+    timed,
+)
+from frozen import DINOV2
+
+from sklearn_convkernel import (
+    BoostedExpmKernelClassifier,
+    BoostedExpmKernelRegressor,
+    PretrainedFeatures,
+)
 
 
-@torch.no_grad()
-def embed(images: np.ndarray, network: torch.nn.Module) -> np.ndarray:
-    mean, std = (
-        torch.tensor(network.pretrained_cfg[key])[:, None, None] for key in ("mean", "std")
+def compare(data: Data, network: str, seed: int) -> list[float]:
+    """The scores of the two members and of the stack, the guest's weight, and the ratio of times."""
+    booster = BoostedExpmKernelRegressor if is_regression(data) else BoostedExpmKernelClassifier
+    stack = one_step(data, pretrained=network, random_state=seed)
+    guest = booster(features=PretrainedFeatures(network), random_state=seed)
+    runs = [
+        timed(fit_and_call, model, data)
+        for model in (one_step(data, random_state=seed), stack, guest)
+    ]
+    scores = [score(predictions, data) for predictions, _ in runs]
+    return [*scores, stack.member_weights_["pretrained"], runs[1][1] / runs[0][1]]
+
+
+def main() -> None:
+    sets, options = small_sets(__doc__, no_dinov2="leave the slowest network out")
+    print_header(
+        "network", "data", "ours alone", "stacked", "it alone", "its weight", "time over ours"
     )
-    pixels = (torch.from_numpy(images).permute(0, 3, 1, 2) / 255 - mean) / std
-    parts = (
-        torch.nn.functional.interpolate(part, 224, mode="bicubic") for part in pixels.split(16)
-    )
-    return torch.cat([network(part) for part in parts]).numpy()
+    for network in ["convnext_atto.d2_in1k", DINOV2][: 2 - options.no_dinov2]:
+        for name, data in sets.items():
+            rows = [compare(data, network, seed) for seed in range(options.seeds)]
+            print_row(network, name, *(f"{value:.2f}" for value in np.mean(rows, axis=0)))
 
 
-def pretrained_model(is_regression: bool) -> Any:
-    network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    head = RidgeCV(np.logspace(0, 5, 11)) if is_regression else LogisticRegression(max_iter=1000)
-    features = FunctionTransformer(embed, kw_args={"network": network})
-    return make_pipeline(features, StandardScaler(), head)
+if __name__ == "__main__":
+    main()

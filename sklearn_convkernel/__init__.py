@@ -11,6 +11,7 @@ from .myrtle.exact._kernel import MyrtleKernel
 from .myrtle.features._features import MyrtleRandomFeatures
 from .one_step._classifier import ConvKernelClassifier
 from .one_step._regressor import ConvKernelRegressor
+from .pretrained._features import PretrainedFeatures
 from .spectrum._analyzer import ConvSpectrumAnalyzer
 from .spectrum._bidiagonal import bidiagonal_bounds, bidiagonal_singular_values
 from .spectrum._model_projection import CapHandle, cap_during_training, project_model
@@ -31,6 +32,7 @@ __all__ = [
     "ModelReport",
     "MyrtleKernel",
     "MyrtleRandomFeatures",
+    "PretrainedFeatures",
     "SpectralNormProjector",
     "ZCATransformer",
     "analyze_model",

@@ -117,7 +117,7 @@ class HeatMapDisplay(_Display):
         elif target is not None and hasattr(estimator, "classes_"):
             predictions = np.broadcast_to(target, len(maps))
         titles = [f"{at:.3g}" if isinstance(at, float) else str(at) for at in predictions.tolist()]
-        layout = getattr(estimator, "estimator_", estimator)._image_layout()
+        layout = estimator._members()[0][1].design.image_layout
         return cls(channels_first(np.asarray(from_containers(X)), *layout), maps, titles).plot(ax)
 
     def _size(self) -> tuple[float, float]:

@@ -5,7 +5,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 from sklearn_convkernel._runtime import memory
-from sklearn_convkernel.boosted import _fit
+from sklearn_convkernel.boosted import _workspace
 from sklearn_convkernel.design._plan import FreeMemory, plan_fit
 
 
@@ -46,6 +46,6 @@ def keep(monkeypatch):
             tight = replace(tight, features=features, most_primal_rounds=roomy.most_primal_rounds)
             return roomy if what == "all" else tight
 
-        monkeypatch.setattr(_fit, "plan_fit", plan)
+        monkeypatch.setattr(_workspace, "plan_fit", plan)
 
     return allow

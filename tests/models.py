@@ -1,6 +1,9 @@
 """Small instances of every estimator, for the tests that all of them must pass."""
 
+from itertools import pairwise
+
 import pytest
+import torch
 
 from sklearn_convkernel import (
     BoostedExpmKernelClassifier,
@@ -14,6 +17,16 @@ from sklearn_convkernel import (
 
 def small_features(**settings):
     return MyrtleRandomFeatures(n_components=256, random_state=0, **settings)
+
+
+def tiny_network(channels=3, seed=0):
+    """Stands in for a pretrained one."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        widths, layers = [channels, 8, 12, 16], []
+        for c_in, c_out in pairwise(widths):
+            layers += [torch.nn.Conv2d(c_in, c_out, 3, padding=1), torch.nn.SiLU(inplace=True)]
+        return torch.nn.Sequential(*layers, torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten())
 
 
 def every_estimator():

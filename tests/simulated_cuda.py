@@ -49,7 +49,11 @@ class SimulatedCuda(TorchFunctionMode):
             and args[0].shape[:-2].numel() * EIGH_BYTES_PER_MATRIX > MEMORY
         ):
             raise torch.OutOfMemoryError("eigh has no room for its workspace")
-        if function is torch.device:
+        # These two and the setter of `data` serve `Module.to`.
+        if function == torch.Tensor.data.__set__:
+            args[0].is_on_card = on_card(args[1])
+            return function(*args)
+        if function is torch.device or name in ("_parse_to", "_has_compatible_shallow_copy_type"):
             return function(*args, **kwargs)
         if function == torch.Tensor.device.__get__ and on_card(args[0]):
             return CARD

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from functools import partial
 
 import cloudpickle
@@ -146,6 +147,27 @@ def test_data_is_sent_again_when_its_last_replica_is_lost(client, tmp_path, dies
         tasks = [(shared, 0), (shared, 1), (shared, 2, fuse), (shared, 3)]
         assert list(workers.map(add, tasks)) == [10, 11, 12, 13]
     assert not fuse.exists()
+
+
+@pytest.mark.parametrize("dies", ["before", "after"])
+def test_a_worker_may_die_as_data_is_sent_out(client, monkeypatch, dies):
+    client.wait_for_workers(2)
+    scatter, victims = client.scatter, [next(iter(client.run(os.getpid).items()))]
+
+    def scatter_as_one_dies(*values, **settings):
+        if not victims:
+            return scatter(*values, **settings)
+        address, process = victims.pop()
+        settings["workers"] = None if settings.get("broadcast") else [address]
+        sent = scatter(*values, **settings) if dies == "after" else None
+        os.kill(process, signal.SIGKILL)
+        return sent or scatter(*values, **settings)
+
+    monkeypatch.setattr(client, "scatter", scatter_as_one_dies)
+    shared = Shared(10)
+    with parallel_config("dask", client=client):
+        assert list(Workers(-1).map(add, [(shared, 1), (shared, 2)])) == [11, 12]
+    assert not victims
 
 
 def test_local_workers_know_how_many_share_the_memory():

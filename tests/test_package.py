@@ -16,11 +16,11 @@ COMMON = {"_runtime", "_sklearn", "_pixels"}
 MAY_IMPORT = {
     "_runtime": set(),
     "_sklearn": {"_runtime"},
-    "design": {*COMMON, "myrtle"},
-    "solvers": {*COMMON, "design"},
-    "export": {*COMMON, "design", "myrtle", "whitening"},
-    "boosted": {*COMMON, "design", "export", "myrtle", "solvers"},
-    "one_step": {*COMMON, "boosted", "solvers", "myrtle", "whitening"},
+    "design": {*COMMON, "training"},
+    "solvers": {*COMMON, "design", "training"},
+    "export": {*COMMON, "design"},
+    "boosted": {*COMMON, "design", "export", "solvers", "training"},
+    "one_step": {*COMMON, "boosted", "myrtle", "pretrained", "solvers", "training", "whitening"},
     "plot": {*COMMON, "spectrum"},
     "lipschitz": {*COMMON, "spectrum"},
 }

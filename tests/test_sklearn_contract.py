@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import BaseEstimator, clone
 from sklearn.model_selection import GridSearchCV, cross_val_score
@@ -16,6 +17,7 @@ from sklearn_convkernel import (
     BoostedExpmKernelClassifier,
     BoostedExpmKernelRegressor,
     MyrtleRandomFeatures,
+    PretrainedFeatures,
     ZCATransformer,
 )
 from tests.models import every_estimator, outputs, small_features
@@ -23,6 +25,11 @@ from tests.models import every_estimator, outputs, small_features
 EXPORTS = [getattr(sklearn_convkernel, name) for name in sklearn_convkernel.__all__]
 CLASSES = [item for item in EXPORTS if isinstance(item, type) and issubclass(item, BaseEstimator)]
 TRANSFORMERS = [cls for cls in CLASSES if hasattr(cls, "transform")]
+
+
+def plain(cls):
+    """With no arguments, but for a network. scikit-learn cannot hash one that has weights."""
+    return cls(torch.nn.Sequential(torch.nn.Tanh())) if cls is PretrainedFeatures else cls()
 
 
 def three_steps(memory=None):
@@ -34,7 +41,7 @@ def three_steps(memory=None):
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize(
     "estimator",
-    [cls() for cls in CLASSES]
+    [plain(cls) for cls in CLASSES]
     + [
         BoostedExpmKernelRegressor(features=MyrtleRandomFeatures(n_components=2048)),
         BoostedExpmKernelClassifier(kernel="rbf", batch_size=64, max_iter=5),
@@ -49,7 +56,7 @@ def test_check_estimator_passes_and_skips_nothing(estimator):
 
 @pytest.mark.parametrize("cls", CLASSES)
 def test_column_names_are_checked(cls):
-    checks.check_dataframe_column_names_consistency(cls.__name__, cls())
+    checks.check_dataframe_column_names_consistency(cls.__name__, plain(cls))
 
 
 # These checks mix frames and arrays on purpose.
@@ -68,7 +75,7 @@ def test_column_names_are_checked(cls):
 )
 def test_feature_names_and_set_output(cls, check):
     # pandas takes seconds to compare frames of the default width.
-    check(cls.__name__, small_features() if cls is MyrtleRandomFeatures else cls())
+    check(cls.__name__, small_features() if cls is MyrtleRandomFeatures else plain(cls))
 
 
 @pytest.mark.parametrize("family", ["BoostedExpmKernel", "ConvKernel"])

@@ -23,6 +23,10 @@ class ChannelsMixin:
         self.channels_ = channels._asdict() | {"dtype": images.dtype.name, "n_images": len(images)}
         return channels
 
+    def _as_measured(self, samples: np.ndarray) -> np.ndarray:
+        """A view of the samples, against which the statistics broadcast."""
+        return samples
+
     def _channels(self) -> Channels | None:
         """None for a model that has no statistics, as one saved in format 1."""
         return None if self.channels_ is None else _as_channels(self.channels_)

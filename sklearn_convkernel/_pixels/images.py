@@ -73,7 +73,7 @@ def warn_if_one_image(samples: np.ndarray) -> None:
             f"X has shape {samples.shape}, as one image might, and is read as {len(samples)} "
             f"samples of shape {samples.shape[1:]}. For one image, pass image[None]. To confirm "
             "that these are samples, pass y.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -55,6 +55,12 @@ def float_dtype(array: Any) -> np.dtype:
     return np.dtype(np.float64 if is_double else np.float32)
 
 
+def needs_float64(columns: np.ndarray) -> bool:
+    """Whether a column, on the last axis, is so large or small that float32 cannot square it."""
+    sizes = np.abs(columns).reshape(-1, columns.shape[-1]).max(axis=0, initial=0)
+    return bool(np.any((sizes > 1e18) | ((sizes > 0) & (sizes < 1e-18))))
+
+
 def torch_dtype(dtype: DTypeLike) -> torch.dtype:
     return getattr(torch, np.dtype(dtype).name)
 

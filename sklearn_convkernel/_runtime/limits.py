@@ -38,10 +38,13 @@ def local_worker_rank() -> int:
 
 def _pool() -> list[int]:
     members = {os.getpid()}
-    if parent := multiprocessing.parent_process():
+    if is_worker():
         with suppress(psutil.Error):  # A process can end while it is read.
-            for sibling in psutil.Process(parent.pid).children():
-                if "resource_tracker" not in " ".join(sibling.cmdline()):
+            # Under forkserver, the workers are that server's children, and have its command line.
+            own = " ".join(psutil.Process().cmdline())
+            helpers = [name for name in ("resource_tracker", "forkserver") if name not in own]
+            for sibling in psutil.Process(os.getppid()).children():
+                if not any(name in " ".join(sibling.cmdline()) for name in helpers):
                     members.add(sibling.pid)
     return sorted(members)
 
@@ -60,7 +63,14 @@ def _room_in_groups() -> Iterator[int]:
         for folder in (root / part for part in (group, *group.parents)):
             file = folder / limit_name
             if file.exists() and (limit := file.read_text().strip()).isdigit():
-                # The page cache, which holds memory maps, is left out: it can be given back.
-                words = (folder / "memory.stat").read_text().split()
-                usage = dict(zip(words[::2], words[1::2], strict=True))
-                yield int(limit) - sum(int(usage.get(name, 0)) for name in used)
+                yield int(limit) - _used_bytes(folder / "memory.stat", used)
+
+
+def _used_bytes(statistics: Path, names: tuple[str, ...]) -> int:
+    """Without the page cache, which holds memory maps and can be given back."""
+    if not statistics.exists():  # As under gVisor.
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+    words = statistics.read_text().split()
+    usage = dict(zip(words[::2], words[1::2], strict=True))
+    return sum(int(usage.get(name, 0)) for name in names)

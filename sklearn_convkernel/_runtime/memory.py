@@ -2,6 +2,9 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 
 import psutil
@@ -21,6 +24,8 @@ _MOST_GPU_TILE_BYTES = 2**32
 SPARE_SHARE = 0.6
 # A reading of the machine is reused this long, since one prediction asks several times.
 _SECONDS_PER_READING = 0.02
+
+_way_out = ContextVar("way_out", default="")
 
 
 def available_bytes(device: torch.device) -> int:
@@ -75,8 +80,18 @@ def require_memory(n_bytes: int, device: torch.device, what: str, way_out: str) 
     if n_bytes > available:
         raise MemoryError(
             f"{what} would take {n_bytes / 1e9:,.2f} GB, and {available / 1e9:,.2f} GB are free "
-            f"on device '{device}'. {way_out}"
+            f"on device '{device}'. {_way_out.get() or way_out}"
         )
+
+
+@contextmanager
+def other_way_out(way_out: str) -> Iterator[None]:
+    """For an estimator whose user cannot set the parameters of the steps inside it."""
+    token = _way_out.set(way_out)
+    try:
+        yield
+    finally:
+        _way_out.reset(token)
 
 
 def spans(length: int, step: int) -> list[slice]:

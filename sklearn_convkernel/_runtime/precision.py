@@ -36,6 +36,13 @@ def callers_precision() -> Iterator[None]:
             _hold(device_type)
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
 def _own_holds() -> list[str]:
     return vars(_thread).setdefault("holds", [])
 

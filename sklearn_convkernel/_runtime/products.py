@@ -1,6 +1,7 @@
 """Inner products of rows at the best speed that the processor offers."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import torch
@@ -64,7 +65,14 @@ def has_fast_int8(device: torch.device) -> bool:
     """Without AVX-512 VNNI and oneDNN, torch multiplies int8 in a plain loop."""
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     has_vnni = torch.cpu.get_capabilities().get("avx512_vnni", False)
-    return bool(device.type == "cpu" and has_onednn and has_vnni)
+    return bool(device.type == "cpu" and has_onednn and has_vnni and _is_int8_exact())
+
+
+@cache
+def _is_int8_exact() -> bool:
+    """oneDNN can be held to older instructions than the processor has, whose sums saturate."""
+    rows = torch.tensor([[127], [-127]], dtype=torch.int8, device="cpu").repeat(32, 256)
+    return torch.equal(torch._int_mm(rows, rows.T).long(), rows.long() @ rows.long().T)
 
 
 def squared_lengths(rows: Block) -> torch.Tensor:

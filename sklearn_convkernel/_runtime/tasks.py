@@ -30,7 +30,13 @@ class Shared:
     def on(self, client: Any) -> Any:
         # Dask drops replicas that no task is using, so the only one can die with its worker.
         if not self.futures or self.futures[0].status != "finished":
-            self.futures[:] = client.scatter([Shared(self.value)], broadcast=True, hash=False)
+            try:
+                self.futures[:] = client.scatter([Shared(self.value)], hash=False)
+            except (OSError, KeyError) as error:
+                raise CancelledError("A worker was lost while it was sent data.") from error
+            # Dask's own broadcast never ends if a worker dies in it. Tasks survive that.
+            places = ({"workers": [at], "allow_other_workers": True} for at in client.nthreads())
+            client.gather([client.submit(id, self.futures[0], pure=False, **at) for at in places])
         return self.futures[0]
 
 
@@ -61,11 +67,11 @@ class Workers:
     ) -> Iterator[Any]:
         n_done = n_resends = 0
         while n_done < len(tasks):
-            left = [
-                [part.on(cluster.client) if isinstance(part, Shared) else part for part in task]
-                for task in tasks[n_done:]
-            ]
             try:
+                left = [
+                    [part.on(cluster.client) if isinstance(part, Shared) else part for part in task]
+                    for task in tasks[n_done:]
+                ]
                 for result in self._map(_never_local(cluster), function, left):
                     n_done, n_resends = n_done + 1, 0
                     yield result

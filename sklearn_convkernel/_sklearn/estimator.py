@@ -1,8 +1,10 @@
 """Behaviour that scikit-learn's base classes leave to each estimator."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from dataclasses import make_dataclass
+from typing import Any, TypeVar, cast, dataclass_transform
 
 from sklearn import get_config
 from sklearn.base import TransformerMixin
@@ -13,9 +15,6 @@ from .formats import Cache, VersionedEstimator
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
-
-_PUBLIC_CLASSES: list[type] = []
-_READERS = {"fit", "transform", "iter_blocks", "__call__"}
 
 
 class ArrayTransformer(TransformerMixin, VersionedEstimator):
@@ -31,17 +30,24 @@ class ArrayTransformer(TransformerMixin, VersionedEstimator):
 def public(cls: Class) -> Class:
     """Pickle a class under its public name, so that saved models outlive a move of its file."""
     cls.__module__ = "sklearn_convkernel"
-    _PUBLIC_CLASSES.append(cls)
     return cls
 
 
-def is_builtin(step: Any) -> bool:
-    """Whether only this package's code reads the step's input: no subclass has replaced any."""
-    return any(
-        isinstance(step, cls)
-        and all(getattr(type(step), name) is getattr(cls, name) for name in _READERS & {*dir(cls)})
-        for cls in _PUBLIC_CLASSES
-    )
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def with_constructor(cls: Class) -> Class:
+    """Write the `__init__` that stores each public, annotated default of a class and its bases.
+
+    The class itself must not be a dataclass: Dask would hash it by those fields alone.
+    """
+    fields = [
+        (name, hint, vars(owner)[name])
+        for owner in reversed(cls.__mro__)
+        for name, hint in inspect.get_annotations(owner).items()
+        if name in vars(owner) and not name.startswith("_")
+    ]
+    constructor = vars(make_dataclass(cls.__name__, fields, kw_only=True))["__init__"]
+    type.__setattr__(cls, "__init__", constructor)
+    return cls
 
 
 def all_or_nothing(fit: Fit) -> Fit:

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 from sklearn.base import BaseEstimator
 
-FORMAT = 2
+FORMAT = 3
 _FORMAT_KEY = "_format"
 
 
 class Added(NamedTuple):
-    """What a format added to a class, with the values that keep the earlier behaviour."""
+    """What a format added to a class, with the values that keep the earlier behaviour.
+
+    The value of an attribute may be a function of the saved state.
+    """
 
     format: int
     classes: tuple[str, ...]
@@ -20,7 +23,13 @@ class Added(NamedTuple):
 
 _MYRTLE = ("MyrtleRandomFeatures", "MyrtleKernel")
 _BOOSTED = ("BoostedExpmKernelClassifier", "BoostedExpmKernelRegressor")
+_ONE_STEP = ("ConvKernelClassifier", "ConvKernelRegressor")
 _UNSCALED = {"channels_": None, "scale_channels_": False}
+
+
+def _of_estimator(*names: str) -> dict[str, Any]:
+    return {name: lambda state, name=name: getattr(state["estimator_"], name) for name in names}
+
 
 MIGRATIONS = (
     Added(2, ("ZCATransformer", *_MYRTLE), {"scale_channels": False}, _UNSCALED),
@@ -43,6 +52,18 @@ MIGRATIONS = (
         dict.fromkeys(["channels_", "int8_origin_", "data_summary_", "calibration_"]),
     ),
     Added(2, ("BoostedExpmKernelClassifier",), {}, {"multilabel_dtype_": None}),
+    Added(
+        3,
+        _ONE_STEP,
+        {"pretrained": None},
+        {
+            "pretrained_estimator_": None,
+            "member_weights_": lambda _: {"random": 1.0},
+            **_of_estimator("calibration_"),
+        },
+    ),
+    Added(3, ("ConvKernelClassifier",), {}, _of_estimator("classes_", "multilabel_dtype_")),
+    Added(3, ("ConvKernelRegressor",), {}, _of_estimator("target_shape_")),
 )
 
 
@@ -71,7 +92,9 @@ class VersionedEstimator(BaseEstimator):
             )
         for added in _additions(self):
             if added.format > saved:
-                state |= added.parameters | (added.attributes if "n_features_in_" in state else {})
+                fitted = added.attributes.items() if "n_features_in_" in state else ()
+                state |= added.parameters
+                state |= {name: at(state) if callable(at) else at for name, at in fitted}
         if "n_features_in_" in state and not isinstance(state.get("_cache"), Cache):
             state["_cache"] = Cache()
         super().__setstate__(state)

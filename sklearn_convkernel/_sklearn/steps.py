@@ -6,20 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn import config_context
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils import check_array
 from sklearn.utils.validation import has_fit_parameter
 
 from .._runtime.device import float_dtype
 from .._runtime.lazy import Samples
 from .._runtime.precision import callers_precision
-from .estimator import is_builtin
 from .inputs import from_containers
 
 _DEFAULTS = {"device": "auto", "verbose": "auto", "n_jobs": None, "checkpoint_dir": None}
 # These choose where and how the work is done, and do not affect the result.
 _WITHOUT_EFFECT = ("backend", "checkpoint_dir", "device", "n_jobs", "verbose", "warm_start")
+TRANSFORMS = ("transform", "iter_blocks")
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,22 @@ class Step:
     def configured(self) -> Any:
         return with_parameters(self.transformer, self._inherited())
 
+    @property
+    def reads_in_parts(self) -> bool:
+        return bool(self.offers("reads_in_parts", "fit", "__call__", *TRANSFORMS))
+
+    def offers(self, member: str, *methods: str) -> Any:
+        """An optional member, or None. It does not speak for a subclass's own `methods`."""
+        step = unfrozen(self.transformer)
+        for owner in (step, *type(step).__mro__):
+            if member in (names := getattr(owner, "__dict__", {})):
+                break
+            if any(method in names for method in methods):
+                return None
+        return getattr(step, member, None)
+
     def input(self, X: Samples) -> Samples:
-        """Our own transformers convert integers a tile at a time, and so need no float copy."""
-        return X if is_builtin(self.transformer) else _float_copy(np.asarray(X))
+        return X if self.reads_in_parts else _float_copy(np.asarray(X))
 
     def checked(self, output: Any) -> np.ndarray:
         return _dense(output, f"returned by {type(self.transformer).__name__}")
@@ -84,6 +99,10 @@ class Step:
         }
 
 
+def unfrozen(step: Any) -> Any:
+    return step.estimator if isinstance(step, FrozenEstimator) else step
+
+
 def affects_result(parameter: str) -> bool:
     return parameter.rpartition("__")[2] not in _WITHOUT_EFFECT
 
@@ -96,7 +115,7 @@ def with_parameters(fitted: Any, parameters: dict[str, Any]) -> Any:
         id(value): value
         for part in (fitted, *fitted.get_params().values())
         for name, value in getattr(part, "__dict__", {}).items()
-        if name.endswith("_") or name == "_cache"
+        if name.endswith("_") or name == "_cache" or isinstance(value, torch.nn.Module)
     }
     return copy.deepcopy(fitted, shared).set_params(**parameters)
 

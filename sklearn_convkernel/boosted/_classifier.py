@@ -1,30 +1,18 @@
 """The BoostedExpmKernelClassifier estimator."""
 
-import math
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
-from sklearn.base import ClassifierMixin
-from sklearn.utils import Tags, assert_all_finite, check_array, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
 
-from .._runtime.memory import HOST, require_memory
-from .._runtime.progress import Verbose
-from .._sklearn.estimator import guarded_by, public
-from .._sklearn.inputs import unmasked
-from .._sklearn.parameters import check_choice, check_number
+from .._sklearn.estimator import public, with_constructor
 from ._base import BaseBoostedExpm
-from ._calibration import against_the_rest, fit_link, log_probabilities, with_top
-from ._fit import Fitted
-from ._heat_maps import Choose
-from ._training_set import TrainingSet
+from ._classification import Classification
 
 
 @public
-class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
+@with_constructor
+class BoostedExpmKernelClassifier(Classification, BaseBoostedExpm):
     """Kernel classification by gradient flow, boosted over random batches of samples.
 
     Codes each class as a column of +1 and -1, learns the columns as `BoostedExpmKernelRegressor`
@@ -164,114 +152,7 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
     True
     """
 
-    def __init__(
-        self,
-        *,
-        preprocess: Any = None,
-        augment: Callable[..., Any] | None = None,
-        features: Any = None,
-        kernel: Any = "linear",
-        gamma: float | str = "scale",
-        degree: int = 3,
-        coef0: float = 1.0,
-        flow_time: Any = "auto",
-        learning_rate: float = 1.0,
-        batch_size: int = 2560,
-        coverage: float = 2 / 3,
-        max_iter: int = 100,
-        early_stopping: bool = True,
-        cv: Any = 5,
-        solver: str = "auto",
-        fit_intercept: bool = True,
-        class_weight: Mapping[Any, float] | str | None = None,
-        warm_start: bool = False,
-        checkpoint_dir: str | os.PathLike | None = None,
-        device: str = "auto",
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        verbose: Verbose = "auto",
-    ) -> None:
-        super().__init__(
-            preprocess=preprocess,
-            augment=augment,
-            features=features,
-            kernel=kernel,
-            gamma=gamma,
-            degree=degree,
-            coef0=coef0,
-            flow_time=flow_time,
-            learning_rate=learning_rate,
-            batch_size=batch_size,
-            coverage=coverage,
-            max_iter=max_iter,
-            early_stopping=early_stopping,
-            cv=cv,
-            solver=solver,
-            fit_intercept=fit_intercept,
-            warm_start=warm_start,
-            checkpoint_dir=checkpoint_dir,
-            device=device,
-            n_jobs=n_jobs,
-            random_state=random_state,
-            verbose=verbose,
-        )
-        self.class_weight = class_weight
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """The output per class; for two classes, one that is positive for `classes_[1]`.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_samples, ...)
-
-        Returns
-        -------
-        outputs : ndarray of shape (n_samples, n_classes) or (n_samples,)
-        """
-        outputs = self._outputs(X)[:, 0]
-        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the labels of the samples.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_samples, ...)
-
-        Returns
-        -------
-        labels : ndarray of shape (n_samples,) or, if multi-label, (n_samples, n_classes)
-        """
-        return self._decode(self._outputs(X)[:, 0])
-
-    @guarded_by(BaseBoostedExpm._require_calibration)
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities, calibrated on held-out samples. The highest is the predicted class's.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_samples, ...)
-
-        Returns
-        -------
-        probabilities : ndarray of shape (n_samples, n_classes)
-            A row sums to 1, unless the model is multi-label.
-        """
-        return self._probabilities(X, np.exp)
-
-    @guarded_by(BaseBoostedExpm._require_calibration)
-    def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithms of `predict_proba`, which stay finite where that rounds to zero.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_samples, ...)
-
-        Returns
-        -------
-        log_probabilities : ndarray of shape (n_samples, n_classes)
-        """
-        return self._probabilities(X, np.asarray)
+    class_weight: Mapping[Any, float] | str | None = None
 
     def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
         """Yield the labels predicted after each round. The features of `X` are computed once.
@@ -285,108 +166,3 @@ class BoostedExpmKernelClassifier(ClassifierMixin, BaseBoostedExpm):
         labels : ndarray of shape (n_samples,) or, if multi-label, (n_samples, n_classes)
         """
         return map(self._decode, self._outputs(X, slice(None)).swapaxes(0, 1))
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
-        return tags
-
-    def _validate_targets(self, y: Any) -> np.ndarray:
-        y = y.toarray() if issparse(y) else unmasked(y, "y")
-        is_multilabel = np.ndim(y := np.asarray(y)) == 2 and y.shape[1] > 1
-        y = check_array(y, input_name="y") if is_multilabel else column_or_1d(y, warn=True)
-        assert_all_finite(y, input_name="y")
-        check_classification_targets(y)
-        if is_multilabel and not np.isin(y, (0, 1)).all():
-            raise ValueError(
-                f"y has shape {y.shape}, so it is multi-label and must hold only 0 and 1. For "
-                "several classes in each column, use scikit-learn's MultiOutputClassifier."
-            )
-        return y
-
-    def _code_targets(self, data: TrainingSet) -> TrainingSet:
-        y = data.y
-        self.multilabel_dtype_ = y.dtype.name if y.ndim == 2 else None
-        if self.multilabel_dtype_:
-            self.classes_ = np.arange(y.shape[1])
-            weights = data.weights * self._multilabel_weights(data)
-            return data._replace(targets=np.where(y, 1.0, -1.0), weights=weights)
-        self.classes_, codes = np.unique(y, return_inverse=True)
-        n_classes = len(self.classes_)
-        if n_classes < 2:
-            raise ValueError(f"y has only one class, {y[0]}. A classifier needs at least two.")
-        require_memory(
-            8 * 8 * len(y) * n_classes,
-            HOST,
-            f"Coding {n_classes:,} classes for {len(y):,} samples",
-            "Merge classes, or use the regressor if y holds quantities.",
-        )
-        # Two classes need one column, which is positive for the second.
-        coded_classes = [1] if n_classes == 2 else np.arange(n_classes)
-        targets = np.where(codes[:, None] == coded_classes, 1.0, -1.0)
-        class_weights = self._class_weights(np.bincount(codes, data.weights))
-        return data._replace(targets=targets, weights=data.weights * class_weights[codes])
-
-    def _decode(self, outputs: np.ndarray) -> np.ndarray:
-        chosen = self._alternatives(outputs).argmax(axis=-1)
-        return (
-            chosen.astype(self.multilabel_dtype_)
-            if self.multilabel_dtype_
-            else self.classes_[chosen]
-        )
-
-    def _alternatives(self, outputs: np.ndarray) -> np.ndarray:
-        """The outputs with a last axis of choices that exclude each other."""
-        if self.multilabel_dtype_:
-            return against_the_rest(outputs)
-        return against_the_rest(outputs[:, 0]) if outputs.shape[1] == 1 else outputs
-
-    def _scores_to_explain(self, target: Any, n_samples: int) -> tuple[Choose, int]:
-        if self.multilabel_dtype_:
-            return super()._scores_to_explain(target, n_samples)
-        is_binary = len(self.classes_) == 2
-        weights = np.array([[-1.0], [1.0]]) if is_binary else np.eye(len(self.classes_))
-        if target is None:
-            return lambda _, outputs: weights[self._alternatives(outputs).argmax(axis=1), None], 1
-        labels, codes = np.asarray(unmasked(target, "target")), self.classes_.tolist()
-        if labels.shape not in ((), (n_samples,)) or not {*labels.ravel().tolist()} <= {*codes}:
-            raise ValueError(
-                f"target must be one of the classes {codes}, or one for each of the {n_samples:,} "
-                f"images; got {labels!r}."
-            )
-        chosen = np.broadcast_to([*map(codes.index, labels.ravel().tolist())], n_samples)
-        return lambda rows, _: weights[chosen[rows], None], 1
-
-    def _calibrate(self, data: TrainingSet, fitted: Fitted) -> np.ndarray:
-        rows, outputs = fitted.solution.held_out or (np.arange(0), data.targets[:0])
-        scores, targets = map(self._alternatives, (outputs, data.targets[rows]))
-        return fit_link(scores, targets, data.calibration_weights()[rows])
-
-    def _probabilities(self, X: Any, from_logs: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        scores = self._alternatives(self._outputs(X)[:, 0])
-        values = from_logs(log_probabilities(scores, self.calibration_))
-        values = with_top(values, scores.argmax(axis=-1), scores.dtype)
-        return values[..., 1] if self.multilabel_dtype_ else values
-
-    def _class_weights(self, totals: np.ndarray) -> np.ndarray:
-        """`totals` is each class's sum of sample weights."""
-        given = self.class_weight
-        if not isinstance(given, Mapping):
-            check_choice("class_weight, unless it is a dict,", given, ("balanced", None))
-            return totals.sum() / (len(totals) * totals) if given else np.ones(len(totals))
-        for label, weight in given.items():
-            check_number(f"class_weight[{label!r}]", weight, allow_zero=True)
-        # scikit-learn's lookup takes the label "1" for the number 1.
-        labels = self.classes_.tolist()
-        if set(given) - set(labels) and set(labels) - set(given):
-            raise ValueError(f"class_weight has keys {list(given)}, but y has classes {labels}.")
-        weights = np.array([given.get(label, 1) for label in labels], float)
-        if not weights.any():
-            raise ValueError("class_weight is zero for every class. Give one a positive weight.")
-        return weights
-
-    def _multilabel_weights(self, data: TrainingSet) -> np.ndarray | float:
-        """As in `RidgeClassifier`, the product of the weights that balance each label."""
-        check_choice("With a multi-label y, class_weight", self.class_weight, ("balanced", None))
-        columns = (np.unique(column, return_inverse=True)[1] for column in data.y.T)
-        return math.prod(self._class_weights(np.bincount(at, data.weights))[at] for at in columns)

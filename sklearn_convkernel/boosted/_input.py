@@ -13,26 +13,21 @@ from .._pixels.images import unflatten
 from .._pixels.pixel_checks import warn_of_outliers, warn_of_unlike_scales
 from .._runtime.device import float_dtype
 from .._runtime.memory import HOST, require_memory
+from .._sklearn.formats import VersionedEstimator
 from .._sklearn.inputs import check_same_shape, validate_samples
-from ._parameters import BoostedParameters
 
 _WAY_OUT = "set preprocess=ZCATransformer()"
 
 
-class BoostedInput(ChannelsMixin, BoostedParameters):
-    input_shape_: tuple[int, ...]
-    preprocess_: Any
-    features_: Any
-    kernel_: Any
-
+class BoostedInput(ChannelsMixin, VersionedEstimator):
     def _first_step(self) -> Any:
         return _first(self.preprocess, self.features, self.kernel)
 
     def _fit_pixels(self, samples: np.ndarray, earlier_channels: Any) -> np.ndarray:
         """The training samples, with missing pixels imputed unless the first step will do that."""
         step = self._first_step()
-        images = unflatten(samples, _image_shape(step))
         is_ours = isinstance(step, ChannelsMixin)
+        images = unflatten(samples, step.image_shape if is_ours else None)
         self.channels_ = earlier_channels
         if self.channels_ is None:
             # An augmentation can come before our own step, and would spread the NaN.
@@ -70,7 +65,3 @@ class BoostedInput(ChannelsMixin, BoostedParameters):
 
 def _first(*steps: Any) -> Any:
     return next(step for step in steps if step is not None)
-
-
-def _image_shape(step: Any) -> Any:
-    return getattr(step, "image_shape", None) if isinstance(step, ChannelsMixin) else None

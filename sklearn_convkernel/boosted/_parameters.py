@@ -3,7 +3,8 @@
 import copy
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from numbers import Integral
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -11,79 +12,48 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import Tags
 
-from .._runtime.device import resolve_device
+from .._runtime.memory import HOST, require_memory
 from .._runtime.progress import Verbose
 from .._sklearn.descriptions import describe
+from .._sklearn.estimator import with_constructor
 from .._sklearn.formats import VersionedEstimator, neutral_additions
-from .._sklearn.parameters import (
-    check_choice,
-    check_integer,
-    check_n_jobs,
-    check_number,
-    check_transformer,
-    check_verbose,
-)
+from .._sklearn.parameters import check_choice, check_integer, check_number, check_transformer
 from .._sklearn.steps import affects_result, parameters_of
 from ..design._design import Design
+from ..design._plan import Job
 from ..design._sources import FeatureSource
-from ..solvers._batch_flow import FlowTime, as_flow_time
-from ..solvers._holdout import check_cv_parameter
+from ..solvers._batch_flow import as_flow_time
+from ..solvers._rounds import Schedule, plan_batches
+from ..training._splits import check_cv_parameter
+from ._workspace import Settings
 
 _KERNEL_NAMES = ("linear", "rbf", "laplacian", "poly", "precomputed")
 
 
+@with_constructor
 class BoostedParameters(VersionedEstimator):
-    # With metadata routing on, take `groups` without being asked, as the group splitters do.
-    __metadata_request__fit: ClassVar = {"groups": True}
-
-    def __init__(
-        self,
-        *,
-        preprocess: Any = None,
-        augment: Callable[..., Any] | None = None,
-        features: Any = None,
-        kernel: Any = "linear",
-        gamma: float | str = "scale",
-        degree: int = 3,
-        coef0: float = 1.0,
-        flow_time: Any = "auto",
-        learning_rate: float = 1.0,
-        batch_size: int = 2560,
-        coverage: float = 2 / 3,
-        max_iter: int = 100,
-        early_stopping: bool = True,
-        cv: Any = 5,
-        solver: str = "auto",
-        fit_intercept: bool = True,
-        warm_start: bool = False,
-        checkpoint_dir: str | os.PathLike | None = None,
-        device: str = "auto",
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        verbose: Verbose = "auto",
-    ) -> None:
-        self.preprocess = preprocess
-        self.augment = augment
-        self.features = features
-        self.kernel = kernel
-        self.gamma = gamma
-        self.degree = degree
-        self.coef0 = coef0
-        self.flow_time = flow_time
-        self.learning_rate = learning_rate
-        self.batch_size = batch_size
-        self.coverage = coverage
-        self.max_iter = max_iter
-        self.early_stopping = early_stopping
-        self.cv = cv
-        self.solver = solver
-        self.fit_intercept = fit_intercept
-        self.warm_start = warm_start
-        self.checkpoint_dir = checkpoint_dir
-        self.device = device
-        self.n_jobs = n_jobs
-        self.random_state = random_state
-        self.verbose = verbose
+    preprocess: Any = None
+    augment: Callable[..., Any] | None = None
+    features: Any = None
+    kernel: Any = "linear"
+    gamma: float | str = "scale"
+    degree: int = 3
+    coef0: float = 1.0
+    flow_time: Any = "auto"
+    learning_rate: float = 1.0
+    batch_size: int = 2560
+    coverage: float = 2 / 3
+    max_iter: int = 100
+    early_stopping: bool = True
+    cv: Any = 5
+    solver: str = "auto"
+    fit_intercept: bool = True
+    warm_start: bool = False
+    checkpoint_dir: str | os.PathLike | None = None
+    device: str = "auto"
+    n_jobs: int | None = None
+    random_state: Any = None
+    verbose: Verbose = "auto"
 
     # torchvision's crops have a `get_params` of their own, which scikit-learn would take for an
     # estimator's. So both of these work on a copy without `augment`.
@@ -130,9 +100,6 @@ class BoostedParameters(VersionedEstimator):
         check_choice("solver", self.solver, ("auto", "dual", "primal"))
         check_choice("fit_intercept", self.fit_intercept, (True, False))
         check_choice("warm_start", self.warm_start, (True, False))
-        check_n_jobs(self.n_jobs)
-        check_verbose(self.verbose)
-        resolve_device(self.device)
         if self.solver == "primal" and self.kernel != "linear":
             raise ValueError("solver='primal' needs kernel='linear'. Use solver='auto'.")
         if self.augment is not None:
@@ -161,20 +128,27 @@ class BoostedParameters(VersionedEstimator):
             if self._is_precomputed():
                 raise ValueError(f"With kernel='precomputed', X is the kernel: leave {name}=None.")
 
-    def _given_flow_time(self, n_outputs: int) -> FlowTime | None:
+    def _fit_settings(self, targets: np.ndarray, channels: Any, seed: int) -> Settings:
+        n_rows, n_outputs = targets.shape
         if np.shape(self.flow_time) not in ((), (n_outputs,)):
             raise ValueError(
                 f"flow_time has {len(self.flow_time)} values, and the model has {n_outputs} "
                 "outputs. Give one number, or one for each."
             )
-        return None if isinstance(self.flow_time, str) else as_flow_time(self.flow_time)
-
-    def _settings(self) -> dict[str, Any]:
-        return {"device": self.device, "n_jobs": self.n_jobs, "verbose": self.verbose}
-
-    def _unfitted_design(self) -> Design:
-        steps = self.preprocess, self.features, self.kernel
-        return Design(self._settings(), *steps, self.degree, self.coef0)
+        if isinstance(width := getattr(self.features, "n_components", None), Integral):
+            what = f"A model of {width:,} features"
+            way_out = "Use fewer features: lower their n_components."
+            require_memory(2 * 8 * int(width) * (n_outputs + 1), HOST, what, way_out)
+        time = None if isinstance(self.flow_time, str) else as_flow_time(self.flow_time)
+        count, size = plan_batches(n_rows, self.batch_size, self.coverage)
+        augments = self.augment is not None
+        rounds = self.learning_rate, self.max_iter, self.early_stopping, time
+        schedule = Schedule(n_rows, count, size, *rounds, self.verbose, augments, seed)
+        kernel = self.kernel, self.degree, self.coef0, self.gamma
+        design = Design(self._resources(), self.preprocess, self.features, *kernel, channels)
+        kind = schedule.has_rounds, design.kernel_kind, self.solver, augments
+        job, folder = Job(n_rows, 1, n_outputs, count, size, *kind), self.checkpoint_dir
+        return Settings(design, schedule, job, self.augment, self.fit_intercept, folder)
 
     def _describe_parameters(self) -> dict[str, str]:
         """The parameters that affect the model, nested ones too, as reproducible text."""

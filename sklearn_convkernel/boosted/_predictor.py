@@ -1,12 +1,10 @@
 """A fitted boosted model, apart from how it was fitted."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-from sklearn.frozen import FrozenEstimator
 
 from .._runtime.device import to_numpy, to_tensor
 from .._runtime.lazy import Samples
@@ -16,7 +14,7 @@ from .._sklearn.formats import Cache
 from ..design._design import Design
 from ..design._feature_matrix import FeatureMatrix
 from ..design._kernels import Kernel, StoredKernel, multiply
-from ._linear import primal_coefficients
+from ._uncertainty import widening
 
 LAST_ROUND = slice(-1, None)
 _CHUNK_BYTES = 2**28
@@ -27,6 +25,7 @@ class Predictor:
     """`path` is (features or training samples, rounds, outputs).
 
     A dual model has its preprocessed `training` samples, whose features `cache` holds.
+    `usual_features` say where the training features lie, for error bars.
     """
 
     design: Design
@@ -34,22 +33,26 @@ class Predictor:
     path: np.ndarray
     intercepts: np.ndarray
     training: Any
+    usual_features: dict[str, Any] | None
     cache: Cache
-
-    def unfrozen(self) -> Self:
-        """With each `FrozenEstimator` replaced by the step inside it."""
-        preprocess, features = (
-            step.estimator if isinstance(step, FrozenEstimator) else step
-            for step in (self.design.preprocess, self.design.features)
-        )
-        return replace(self, design=replace(self.design, preprocess=preprocess, features=features))
 
     def outputs(self, samples: np.ndarray, rounds: slice = LAST_ROUND) -> np.ndarray:
         """In float64, of shape (samples, rounds, outputs)."""
         samples = self.design.preprocessed(samples)
-        return self.outputs_of(
-            samples if self.design.has_user_kernel else self.features(samples), rounds
-        )
+        inputs = samples if self.design.has_user_kernel else self.features(samples)
+        return self.outputs_of(inputs, rounds)
+
+    def outputs_and_widening(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With each sample's factor on the error bars, from one pass of the features."""
+        if self.usual_features is None:
+            return self.outputs(samples), np.ones(len(samples))
+        features, parts = self.features(self.design.preprocessed(samples)), []
+        for rows in spans(len(samples), _CHUNK_BYTES // (features.n_columns * features.itemsize)):
+            with full_precision(features.device):
+                chunk = features.of(features.samples[rows]).keep(features.device)
+            parts.append((self.outputs_of(chunk), widening(chunk, self.usual_features)))
+        outputs, factors = map(np.concatenate, zip(*parts, strict=True))
+        return outputs, factors
 
     def outputs_of(self, inputs: Any, rounds: slice = LAST_ROUND) -> np.ndarray:
         """The same from a `FeatureMatrix` or, with a user's kernel, from preprocessed samples."""
@@ -71,14 +74,6 @@ class Predictor:
         n_columns, verbose = len(self.coefficients()), design.settings["verbose"]
         return FeatureMatrix(samples, design.source, n_columns, design.device, verbose)
 
-    def features_in_chunks(self, samples: np.ndarray) -> Iterator[FeatureMatrix]:
-        """The features of some rows at a time, kept so that they can be read more than once."""
-        features = self.features(self.design.preprocessed(samples))
-        for rows in spans(len(samples), _CHUNK_BYTES // (features.n_columns * features.itemsize)):
-            with full_precision(features.device):
-                chunk = features.of(features.samples[rows]).keep(features.device)
-            yield chunk
-
     def coefficients(self, rounds: slice = LAST_ROUND) -> np.ndarray:
         """Primal for the linear kernel, whatever the solver, and otherwise dual."""
         if self.is_primal or self.design.kernel != "linear":
@@ -87,7 +82,7 @@ class Predictor:
             return self.cache["coefficients"]
         features = self.design.training_features(self.training, bool(self.intercepts.any()))
         with full_precision(features.device):
-            coefficients = primal_coefficients(features, self.path[:, rounds])
+            coefficients = features.primal(self.path[:, rounds])
         if rounds == LAST_ROUND:
             self.cache["coefficients"] = coefficients
         return coefficients
@@ -126,3 +121,7 @@ class Predictor:
         elif self.design.features is None:
             training = self.training
         self.cache["training"] = training
+
+
+# A model is the sum of its members' outputs, each times a weight for all outputs or for each.
+Members = list[tuple[Any, Predictor]]

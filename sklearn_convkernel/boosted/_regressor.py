@@ -4,21 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.utils import check_array
 
-from .._runtime.device import float_dtype
 from .._sklearn.estimator import public
-from .._sklearn.inputs import unmasked
 from ._base import BaseBoostedExpm
-from ._fit import Fitted
-from ._predictor import LAST_ROUND
-from ._training_set import TrainingSet
-from ._uncertainty import held_out_errors, widening
+from ._regression import Regression
 
 
 @public
-class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedExpm):
+class BoostedExpmKernelRegressor(Regression, BaseBoostedExpm):
     """Kernel regression by gradient flow, boosted over random batches of samples.
 
     Gradient descent on the squared loss, run for a continuous time `t`, gives the dual
@@ -152,38 +145,6 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
     True
     """
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Predict the targets of the samples.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_samples, ...)
-        return_std : bool, default=False
-            Also return the standard deviation of each prediction's error. It is that of the
-            held-out samples, and grows for a sample whose features are far from the training
-            samples'. A callable or precomputed kernel gives the same for all samples.
-
-        Returns
-        -------
-        targets : ndarray of shape (n_samples,) or (n_samples, n_outputs)
-        std : ndarray of the same shape
-            Only with `return_std`.
-        """
-        if not return_std:
-            return self._shape_like_targets(self._outputs(X)[:, 0])
-        predictor = self._predictor()
-        self._require_calibration()
-        samples, usual = self._read(X), self.calibration_["usual_features"]
-        if usual is None:
-            outputs, factors = predictor.outputs(samples), np.ones(len(samples))
-        else:
-            chunks = predictor.features_in_chunks(samples)
-            parts = [(predictor.outputs_of(chunk), widening(chunk, usual)) for chunk in chunks]
-            outputs, factors = map(np.concatenate, zip(*parts, strict=True))
-        mean = self._rounded(outputs, float_dtype(samples), LAST_ROUND)[:, 0]
-        std = np.outer(factors, self.calibration_["errors"]).astype(mean.dtype)
-        return self._shape_like_targets(mean), self._shape_like_targets(std)
-
     def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
         """Yield the predictions after each round. The features of `X` are computed once.
 
@@ -196,17 +157,3 @@ class BoostedExpmKernelRegressor(MultiOutputMixin, RegressorMixin, BaseBoostedEx
         targets : ndarray of shape (n_samples,) or (n_samples, n_outputs)
         """
         return map(self._shape_like_targets, self._outputs(X, slice(None)).swapaxes(0, 1))
-
-    def _validate_targets(self, y: Any) -> np.ndarray:
-        return check_array(unmasked(y, "y"), ensure_2d=False, dtype=np.float64, input_name="y")
-
-    def _code_targets(self, data: TrainingSet) -> TrainingSet:
-        self.target_shape_ = data.y.shape[1:]
-        return data._replace(targets=data.y.reshape(len(data.y), -1))
-
-    def _calibrate(self, data: TrainingSet, fitted: Fitted) -> dict[str, Any]:
-        errors = held_out_errors(data, fitted.solution.held_out)
-        return {"errors": errors, "usual_features": fitted.usual_features}
-
-    def _shape_like_targets(self, columns: np.ndarray) -> np.ndarray:
-        return columns if self.target_shape_ else columns[:, 0]

@@ -7,8 +7,7 @@ import torch
 
 from .._runtime.device import to_numpy, to_tensor
 from ..design._feature_matrix import FeatureMatrix, float64_bands
-from ..solvers._holdout import HeldOut
-from ._training_set import TrainingSet
+from ..training._set import HeldOut, TrainingSet
 
 _MOST_REFERENCE_ROWS = 128
 # The error bars widen past the distance that this share of the training samples stay within.

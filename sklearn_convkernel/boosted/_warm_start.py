@@ -1,29 +1,31 @@
 """Adding rounds to a fitted model."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from inspect import isfunction
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from .._runtime.checkpoint import fingerprint
 from .._runtime.device import to_tensor
+from .._runtime.precision import full_precision
 from .._sklearn.formats import neutral_additions
 from .._sklearn.steps import affects_result, parameters_of, with_parameters
-from ..design._plan import Job
-from ..design._spaces import PrimalSpace, Space
+from ..design._design import STEPS
+from ..design._spaces import PrimalSpace
 from ..solvers._batch_flow import FlowTime, as_flow_time
-from ..solvers._problem import Problem
-from ._linear import primal_at_origin
+from ..solvers._batches import BatchSolver
+from ..solvers._boosting import Tuning, boost, tune
+from ..solvers._journal import Journal
+from ..training._merging import row_sketches
+from ..training._set import TrainingSet
+from ._fit import begin_rounds, tune_afresh
 from ._predictor import Predictor
-from ._training_set import TrainingSet, row_sketches
+from ._workspace import Settings, build
 
-_STEPS = ("preprocess", "features", "kernel")
 # A change to one of these would change the meaning of the existing coefficients.
-_FIXED = (*_STEPS, "gamma", "degree", "coef0", "solver", "fit_intercept")
+_FIXED = (*STEPS, "gamma", "degree", "coef0", "solver", "fit_intercept")
 _WAY_OUT = "Set warm_start=False to begin again."
 _MOST_CHECKED_ROWS = 2000
 # A model with a lower held-out score is too weak to tell whether its features have changed.
@@ -33,70 +35,98 @@ _LEAST_TELLING_SCORE = 0.05
 class Earlier(NamedTuple):
     """The model that a warm start builds on.
 
-    `is_new` marks the rows that it has not seen, and `damping` is a factor on the learning rate.
+    `is_new` marks the rows that it has not seen, and `seen_rows` has the sketches of old and new
+    ones. `share` is the part of those that is here now.
     """
 
     predictor: Predictor
     flow_time: FlowTime
     seed: int
     is_new: np.ndarray
+    seen_rows: np.ndarray
+    share: float
     has_same_data: bool
-    damping: float
-    recalibrates: bool
 
     @property
-    def n_rounds(self) -> int:
-        return len(self.predictor.intercepts)
+    def recalibrates(self) -> bool:
+        """A few samples say less about the model's errors than all the earlier ones did."""
+        return bool(self.share * (self.is_new.mean() or 1) >= 0.5)
 
-    def constrain(self, job: Job) -> Job:
+    def constrain(self, settings: Settings) -> Settings:
         """New coefficients must be of the old ones' kind, and dual ones for the same features."""
-        if self.predictor.is_primal:
-            return replace(job, extends_primal_model=True)
-        is_int8 = self.predictor.design.int8_origin is not None
-        return replace(job, solver="dual", int8=is_int8)
+        old, job = self.predictor, replace(settings.job, has_rounds=True, extends_primal_model=True)
+        if not old.is_primal:
+            job = replace(job, solver="dual", int8=old.design.int8_origin is not None)
+        # New samples move the model by their share of all that it has seen, and early stopping then
+        # adds as many such rounds as help. At the full rate, a few would displace the many.
+        given, n_earlier = settings.schedule, len(old.intercepts)
+        rate = given.learning_rate * (self.share if given.early_stopping else 1)
+        time = given.flow_time or self.flow_time
+        schedule = replace(given, learning_rate=rate, flow_time=time, n_earlier=n_earlier)
+        return replace(settings, job=job, schedule=schedule)
 
-    def residual_problem(
-        self, samples: np.ndarray, space: Space, problem: Problem
-    ) -> tuple[Space, Problem, Callable[[Any], torch.Tensor]]:
-        """What the new rounds learn, and the earlier model's outputs for any rows."""
-        predictor, device = self.predictor, problem.targets.device
+    def extend(
+        self, settings: Settings, data: TrainingSet, journal: Journal
+    ) -> tuple[Predictor, Tuning]:
+        """`fit_member` for the earlier steps and the residuals, added to the earlier rounds."""
+        old, schedule = self.predictor, settings.schedule
+        samples = old.design.preprocessed(data.X, schedule.augments)
+        with full_precision(old.design.device):
+            work, solver = build(settings, old.design, samples, data)
+            journal, dtype = begin_rounds(work, solver, schedule, journal)
+            residuals = self._residual_solver(solver, data.X)
+            if self.is_new.any():
+                splits = [(train, held[self.is_new[held]]) for train, held in data.splits]
+                unseen = replace(data, splits=[split for split in splits if len(split[1])])
+                tuning = tune(residuals, schedule, unseen, journal)
+            else:
+                # A model cannot be scored on rows that it has seen, so a new one stands in.
+                tuning = tune_afresh(solver, settings, old.design, data, journal)
+                n_new = tuning.n_rounds - schedule.n_earlier * self.has_same_data
+                n_left = schedule.max_iter - schedule.n_earlier
+                tuning = tuning._replace(n_rounds=np.clip(n_new, 0, n_left))
+            if not np.any(tuning.n_rounds):
+                return old, tuning
+            model = boost(residuals, schedule, tuning, dtype, journal)
+            new = work.predictor(*model, dtype is not None, data)
+        if new.training is not None and data.places is not None:
+            new.training[data.places < 0] = old.training[data.places < 0]
+        path = np.concatenate([old.path, old.path[:, -1:] + new.path], axis=1, dtype=old.path.dtype)
+        intercepts = np.concatenate([old.intercepts, old.intercepts[-1] + new.intercepts])
+        return replace(new, path=path, intercepts=intercepts), tuning
 
-        def outputs(rows: Any) -> torch.Tensor:
-            return to_tensor(predictor.outputs(samples[rows])[:, 0], device, np.float64)
-
-        if isinstance(space, PrimalSpace) and predictor.is_primal:
+    def _residual_solver(self, solver: BatchSolver, samples: np.ndarray) -> BatchSolver:
+        old, space, targets = self.predictor, solver.space, solver.problem.targets
+        if isinstance(space, PrimalSpace) and old.is_primal:
             # With augmentation the outputs differ from round to round, so the space adds them.
-            last = predictor.path[:, -1:]
-            intercept = (predictor.intercepts[-1:] + primal_at_origin(space.features, last))[0]
-            residuals = problem.targets - to_tensor(intercept, device, np.float64)
-            return replace(space, base=last[:, 0]), problem._replace(targets=residuals), outputs
-        known = outputs(slice(None))
-        return space, problem._replace(targets=problem.targets - known), known.__getitem__
+            outputs = old.intercepts[-1:] + space.features.at_origin(old.path[:, -1:], True)
+            space = replace(space, base=old.path[:, -1])
+        else:
+            outputs = old.outputs(samples)[:, 0]
+        known = to_tensor(outputs, targets.device, np.float64).expand_as(targets)
+        problem = solver.problem._replace(targets=targets - known)
+        return replace(solver, space=space, problem=problem, known=known)
 
-    def extended(self, path: np.ndarray, intercepts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        old_path, old_intercepts = self.predictor.path, self.predictor.intercepts
-        if not len(intercepts):
-            return old_path, old_intercepts
-        return (
-            np.concatenate([old_path, old_path[:, -1:] + path], axis=1, dtype=old_path.dtype),
-            np.concatenate([old_intercepts, old_intercepts[-1] + intercepts]),
-        )
+
+def summary(data: TrainingSet) -> dict[str, Any]:
+    """Enough to recognise these rows again: a sketch of each, and hashes of the rest."""
+    sketches = row_sketches(data.X)
+    order = np.lexsort([*data.targets.T, data.weights, sketches])
+    whole = np.column_stack([sketches, data.weights, data.targets])[order]
+    return {"rows": np.unique(sketches), "y": fingerprint(data.targets), "all": fingerprint(whole)}
 
 
 def earlier_fit(model: Any, previous: Any, data: TrainingSet, given_X: Any) -> Earlier | None:
     """What `model` builds on of `previous`, its own earlier state; None if it begins again."""
     # Format 1 has no summary. As then, the data is taken to be the same.
     now, before = model.data_summary_, previous.data_summary_ or model.data_summary_
-    is_new, seen = (
-        ~np.isin(row_sketches(data.X), before["rows"]),
-        np.union1d(now["rows"], before["rows"]),
-    )
+    is_new = ~np.isin(row_sketches(data.X), before["rows"])
+    seen = np.union1d(now["rows"], before["rows"])
     share = len(now["rows"]) / len(seen)
     is_one_solve = len(data.X) <= model.batch_size and model.augment is None
     if is_one_solve and not previous.has_rounds_ and share == 1 and not is_new.any():
-        if not previous.data_summary_ and getattr(previous, "X_fingerprint_", "") != fingerprint(
-            given_X
-        ):
+        known_X = getattr(previous, "X_fingerprint_", "")
+        if not previous.data_summary_ and known_X != fingerprint(given_X):
             _warn(
                 "This model is one solve by an earlier release, and has no record of its samples, "
                 "so the warm start replaces it. To keep what it learned, pass its samples too."
@@ -104,7 +134,7 @@ def earlier_fit(model: Any, previous: Any, data: TrainingSet, given_X: Any) -> E
         return None
     _check_continues(model, previous, given_X)
     _renew_step_settings(previous)
-    predictor = previous._predictor()
+    [(_, predictor)] = previous._members()
     may_be_redrawn = data.X.ndim == 2 and (is_new.any() or not previous.data_summary_)
     if may_be_redrawn and _has_lost_its_features(previous, predictor, data):
         same_y = bool(previous.data_summary_) and before["y"] == now["y"]
@@ -121,19 +151,8 @@ def earlier_fit(model: Any, previous: Any, data: TrainingSet, given_X: Any) -> E
             f"The model has max_iter={model.max_iter} rounds already, so this warm start learns "
             f"nothing. Raise max_iter. {_WAY_OUT}"
         )
-    model.data_summary_ = now | {"rows": seen}
-    return Earlier(
-        predictor,
-        as_flow_time(previous.flow_time_),
-        previous.seed_,
-        is_new,
-        has_same_data=before["all"] == now["all"],
-        # New samples move the model by their share of all that it has seen, and early stopping then
-        # adds as many such rounds as help. At the full rate, a few would displace the many.
-        damping=share if model.early_stopping else 1.0,
-        # A few samples say less about the model's errors than all the earlier ones did.
-        recalibrates=share * (is_new.mean() or 1) >= 0.5,
-    )
+    time, has_same_data = as_flow_time(previous.flow_time_), before["all"] == now["all"]
+    return Earlier(predictor, time, previous.seed_, is_new, seen, share, has_same_data)
 
 
 def _check_continues(model: Any, previous: Any, samples: np.ndarray) -> None:
@@ -141,17 +160,11 @@ def _check_continues(model: Any, previous: Any, samples: np.ndarray) -> None:
     now, before = model.parameters_, previous.parameters_
     # A model of an older format has no record of the parameters that were added since.
     before = {name: now[name] for name in now.keys() & neutral_additions(model)} | before
-    changed = [
-        name
-        for name in sorted(now.keys() | before.keys())
-        if name.partition("__")[0] in _FIXED and now.get(name) != before.get(name)
-    ]
+    fixed = (name for name in sorted(now | before) if name.partition("__")[0] in _FIXED)
+    changed = [name for name in fixed if now.get(name) != before.get(name)]
     # Two functions can have one name, as all lambdas do.
-    changed = changed or [
-        name
-        for name in _STEPS
-        if _functions(getattr(model, name)) != _functions(getattr(previous, f"{name}_"))
-    ]
+    pairs = ((name, getattr(model, name), getattr(previous, f"{name}_")) for name in STEPS)
+    changed = changed or [name for name, new, old in pairs if _functions(new) != _functions(old)]
     changed += [
         what
         for name, what in (
@@ -193,7 +206,7 @@ def _has_lost_its_features(previous: Any, predictor: Predictor, data: TrainingSe
 
 def _renew_step_settings(previous: Any) -> None:
     """Give each fitted step the settings that its parameter now has, such as another device."""
-    for name in _STEPS:
+    for name in STEPS:
         fitted = getattr(previous, f"{name}_")
         changed = {
             setting: value
@@ -210,4 +223,4 @@ def _functions(step: Any) -> list[Any]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=6)
+    warnings.warn(message, stacklevel=7)

@@ -1,10 +1,7 @@
 """Drawing a user's random changes of the training images."""
 
-import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any, Self
 
 import numpy as np
@@ -12,14 +9,12 @@ import torch
 
 from .._pixels.images import channels_first
 from .._runtime.device import float_dtype
+from .._runtime.generators import borrowed_generators, seed_generators
 from .._runtime.memory import HOST, require_memory
 from .._runtime.precision import callers_precision
 from .._sklearn.inputs import from_containers
 from .._sklearn.steps import parameters_of
-from ._sources import takes_crops
 
-# Transforms draw from the global generators, which threads share.
-_GENERATORS = Lock()
 # Clipping is reported once it shows in this share of a batch's images, each with this share of
 # its values well outside 0 to 1. A crop of a dark corner can look like it now and then.
 _CLIPPED_SHARE = 0.1
@@ -42,7 +37,7 @@ class Augmenter:
         parameters = parameters_of(features)
         settings = {name.rpartition("__")[2]: value for name, value in reversed(parameters.items())}
         layout = settings.get("image_shape"), settings.get("data_format", "auto")
-        return cls(function, seed, *layout, takes_crops(features))
+        return cls(function, seed, *layout, hasattr(features, "for_shape"))
 
     def __call__(self, samples: np.ndarray, rows: np.ndarray, round_index: int) -> np.ndarray:
         """Augment the training `rows`. The draw depends on the row and the round alone."""
@@ -55,17 +50,17 @@ class Augmenter:
         samples = samples.astype(float_dtype(samples), order="C")
         images = self._as_images(samples)
         result, n_clipped = None if self.may_crop else images, 0
-        with _borrowed_generators(), callers_precision():
+        with borrowed_generators(), callers_precision():
             for index, row in enumerate(rows):
-                _seed_generators(self.seed, round_index, int(row))
+                seed_generators(self.seed, round_index, int(row))
                 changed = self._apply(images[index])
                 if result is None:
                     result = np.empty((len(images), *changed.shape), images.dtype)
                 if changed.shape != result.shape[1:]:
                     raise ValueError(
                         f"augment must return images of one shape; got {result.shape[1:]} and "
-                        f"{changed.shape}. Crop to a fixed size. Only MyrtleRandomFeatures, as "
-                        "features=, takes another size than that of X."
+                        f"{changed.shape}. Crop to a fixed size. Only MyrtleRandomFeatures, or "
+                        "other features= with for_shape, take another size than that of X."
                     )
                 n_clipped += _is_clipped(images[index], changed)
                 result[index] = changed
@@ -104,23 +99,3 @@ def _is_clipped(image: np.ndarray, changed: np.ndarray) -> bool:
     low, high = changed.min(), changed.max()
     meets_a_bound = 0 == low < high <= 1 or 0 <= low <= high == 1
     return bool(meets_a_bound and np.mean(np.abs(image - 0.5) > 0.55) > _CLIPPED_SHARE)
-
-
-@contextmanager
-def _borrowed_generators() -> Iterator[None]:
-    with _GENERATORS:
-        states = torch.get_rng_state(), np.random.get_state(), random.getstate()  # noqa: NPY002
-        try:
-            yield
-        finally:
-            torch.set_rng_state(states[0])
-            np.random.set_state(states[1])  # noqa: NPY002
-            random.setstate(states[2])
-
-
-def _seed_generators(*keys: int) -> None:
-    # With one seed for all three, their Mersenne twisters would give the same numbers.
-    for_torch, for_numpy, for_python = np.random.SeedSequence(keys).generate_state(3).tolist()
-    torch.default_generator.manual_seed(for_torch)
-    np.random.seed(for_numpy)  # noqa: NPY002
-    random.seed(for_python)

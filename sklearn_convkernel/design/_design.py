@@ -1,7 +1,8 @@
 """A model's fitted steps and kernel: the way from samples to features and kernel values."""
 
+import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,13 +10,17 @@ import torch
 from .._runtime.device import float_dtype, resolve_device
 from .._runtime.lazy import LazyRows, Samples, is_memory_map
 from .._runtime.memory import HOST, own_free_bytes
-from .._sklearn.steps import Step, checked_kernel
+from .._sklearn.steps import checked_kernel, unfrozen
+from ..training._set import TrainingSet
 from ._feature_matrix import FeatureMatrix
 from ._kernels import FunctionKernel, NamedKernel
 from ._plan import USER_KERNELS, FreeMemory, defers_preprocessing
-from ._sources import Source, reads_lazy_rows
+from ._sources import Source
 
 _VALUES_PER_CALL = 2**26
+STEPS = ("preprocess", "features", "kernel")
+# Two fits of a step are compared on this many rows, up to this share of the largest value.
+_PROBE_ROWS, _TOLERANCE = 16, 1e-4
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Design:
     """`settings` are the owner's `device`, `n_jobs` and `verbose`, which the steps follow.
 
     Features are rounded to int8 if there is an `int8_origin`, which is first taken off them.
+    `channels` are the statistics by which the owner imputes pixels, if the first step does not.
     """
 
     settings: dict[str, Any]
@@ -31,7 +37,8 @@ class Design:
     kernel: Any
     degree: int
     coef0: float
-    gamma: float = 1.0
+    gamma: Any
+    channels: dict[str, Any] | None
     int8_origin: np.ndarray | None = None
 
     @property
@@ -40,7 +47,17 @@ class Design:
 
     @property
     def source(self) -> Source | None:
-        return None if self.features is None else Source(self.step(self.features))
+        return None if self.features is None else self.step(self.features)
+
+    @property
+    def first_step(self) -> Any:
+        return self.features if self.preprocess is None else self.preprocess
+
+    @property
+    def image_layout(self) -> tuple[Any, str]:
+        """The `image_shape` and `data_format` by which the last step reads the samples."""
+        reader = self.preprocess if self.features is None else self.features
+        return getattr(reader, "image_shape", None), getattr(reader, "data_format", "auto")
 
     @property
     def kernel_kind(self) -> str:
@@ -53,34 +70,59 @@ class Design:
     def has_user_kernel(self) -> bool:
         return self.kernel_kind in USER_KERNELS
 
-    def step(self, transformer: Any) -> Step:
-        return Step(transformer, self.settings)
+    def step(self, transformer: Any) -> Source:
+        return Source(transformer, self.settings)
+
+    def fitted(self, data: TrainingSet, augments: bool) -> tuple[Self, Samples]:
+        """With clones of the steps that are fitted on `data`, and its preprocessed samples."""
+
+        def fit(design: Self, name: str, samples: Samples) -> Self:
+            if (step := getattr(design, name)) is None:
+                return design
+            fitted = self.step(step).fit(samples, data.y, data.seed, data.sample_weights)
+            return replace(design, **{name: fitted})
+
+        design = fit(self, "preprocess", data.X)
+        design = fit(design, "features", samples := design.preprocessed(data.X, augments))
+        if self.kernel_kind == "estimator":
+            design = fit(design, "kernel", design.kernel_input(samples))
+        elif hasattr(self.kernel, "get_params"):
+            design = replace(design, kernel=copy.deepcopy(self.kernel))
+        return design, samples
+
+    def learns_from_labels(self, fitted: "Design", data: TrainingSet) -> bool:
+        """As the steps declare or, for any that do not, as a fit on shuffled labels shows."""
+        steps = [step for name in STEPS if hasattr(step := getattr(self, name), "fit")]
+        fresh = (self.step(step) for step in steps if step is unfrozen(step))
+        declared = [step.offers("learns_from_labels", "fit") for step in fresh]
+        if any(declared) or None not in declared:
+            return any(declared)
+        shuffled = replace(data, y=np.random.RandomState(0).permutation(data.y))
+        designs = fitted, self.fitted(shuffled, augments=False)[0]
+        own, other = (design._probe(data.X[:_PROBE_ROWS]) for design in designs)
+        return own.shape != other.shape or abs(own - other).max() > _TOLERANCE * np.ptp(own)
 
     def free_memory(self) -> FreeMemory:
         gpu = own_free_bytes(self.device) if self.device.type == "cuda" else None
         return FreeMemory(own_free_bytes(HOST), gpu)
 
-    def preprocessed(
-        self, samples: np.ndarray, free: FreeMemory | None = None, augments: bool = False
-    ) -> Any:
+    def preprocessed(self, samples: np.ndarray, augments: bool = False) -> Any:
         if self.preprocess is None:
             return samples
         transform = self.step(self.preprocess).transform
         n_bytes = samples.size * float_dtype(samples).itemsize
-        may_defer = self.kernel == "linear" and reads_lazy_rows(self.features)
+        source = self.source
+        may_defer = self.kernel == "linear" and source and source.streams and source.reads_in_parts
         is_read_in_batches = augments or is_memory_map(samples)
-        if may_defer and defers_preprocessing(
-            n_bytes, is_read_in_batches, free or self.free_memory()
-        ):
+        if may_defer and defers_preprocessing(n_bytes, is_read_in_batches, self.free_memory()):
             return LazyRows.of(samples, transform)
         return transform(samples)
 
     def training_features(self, samples: Samples, has_intercept: bool) -> FeatureMatrix:
         # An intercept, or a kernel of distances, makes the model blind to a shift of the features.
         centre = self.kernel in ("rbf", "laplacian") or (self.kernel == "linear" and has_intercept)
-        features = FeatureMatrix.for_training(
-            samples, self.source, centre, self.device, self.settings["verbose"]
-        )
+        verbose = self.settings["verbose"]
+        features = FeatureMatrix.for_training(samples, self.source, centre, self.device, verbose)
         if self.int8_origin is None:
             return features
         return replace(features, origin=self.int8_origin, int8=True)
@@ -90,7 +132,7 @@ class Design:
 
     def kernel_input(self, samples: np.ndarray) -> np.ndarray:
         """What a kernel function gets of preprocessed samples."""
-        return self.source.transform(samples) if self.source else samples
+        return self.source.whole(samples) if self.source else samples
 
     def function_kernel(self, left: np.ndarray, right: np.ndarray) -> FunctionKernel:
         if self.kernel_kind == "function":
@@ -99,3 +141,9 @@ class Design:
         tile_shape = max(1, _VALUES_PER_CALL // len(right)), len(right)
         function = checked_kernel(self.step(self.kernel).call)
         return FunctionKernel(function, left, right, self.device, tile_shape)
+
+    def _probe(self, samples: np.ndarray) -> np.ndarray:
+        values = self.kernel_input(np.asarray(self.preprocessed(samples)))
+        if self.kernel_kind == "estimator":
+            values = self.step(self.kernel).call(values, values)
+        return np.asarray(values, float)

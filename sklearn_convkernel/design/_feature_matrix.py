@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from .._runtime.device import Values, empty, float_dtype, to_tensor, torch_dtype
+from .._runtime.device import Values, empty, float_dtype, needs_float64, to_tensor, torch_dtype
 from .._runtime.lazy import LazyRows, Samples, rows_per_part
-from .._runtime.memory import HOST, band_values, spans
+from .._runtime.memory import HOST, band_values, require_memory, spans
 from .._runtime.products import Block, Int8Block
 from .._runtime.progress import Verbose, progress
 from .._sklearn.inputs import from_containers
@@ -33,10 +33,11 @@ class KeptFeatures:
     norms: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
 
     def columns(self) -> list[slice]:
-        return [slice(*ends) for ends in self.norms] or _even_blocks(self.values.shape[1])
+        even = spans(self.values.shape[1], _COLUMNS_PER_BLOCK)
+        return [slice(*ends) for ends in self.norms] or even
 
     def write(self, rows: slice, columns: slice, block: Block) -> None:
-        values = _as_tensor(self.values)
+        values = torch.as_tensor(self.values)
         if isinstance(block, Int8Block):
             ends = columns.start, columns.stop
             self.norms.setdefault(ends, empty((len(values), 2), HOST, np.float32))
@@ -44,7 +45,7 @@ class KeptFeatures:
         values[rows, columns] = block.to(values.device)
 
     def read(self, rows: Rows, columns: slice, device: torch.device) -> Block:
-        values = _as_tensor(self.values[rows, columns]).to(device)
+        values = torch.as_tensor(self.values[rows, columns]).to(device)
         if not self.norms:
             return values
         return Int8Block(values, self.norms[columns.start, columns.stop][rows].to(device))
@@ -84,12 +85,8 @@ class FeatureMatrix:
         """
         probe = samples[:: max(1, len(samples) // _PROBE_ROWS)][:_PROBE_ROWS]
         blocks = source.blocks(probe, HOST) if source else [np.reshape(probe, (len(probe), -1))]
-        mean = np.concatenate(
-            [
-                block.mean(axis=0, dtype=np.float64).astype(float_dtype(block))
-                for block in map(from_containers, blocks)
-            ]
-        )
+        arrays = map(from_containers, blocks)
+        mean = np.hstack([at.mean(axis=0, dtype=float).astype(float_dtype(at)) for at in arrays])
         dtype = mean.dtype if centre and len(mean) > MOST_FLOAT64_COLUMNS else _FLOAT64
         origin = mean if centre else None
         return cls(samples, source, len(mean), device, verbose, origin, mean.dtype, dtype)
@@ -122,7 +119,7 @@ class FeatureMatrix:
                 yield columns, self.kept.read(rows, columns, self.device)
         elif self.source is None:
             flat = self.samples.reshape(len(self), -1)
-            for columns in _even_blocks(self.n_columns):
+            for columns in spans(self.n_columns, _COLUMNS_PER_BLOCK):
                 yield columns, self._centred(flat[rows, columns], columns)
         else:
             columns = slice(0, 0)
@@ -164,6 +161,30 @@ class FeatureMatrix:
             out[columns] += product.T.to(out.device)
         return out
 
+    def primal(self, alphas: np.ndarray) -> np.ndarray:
+        """features.T @ alphas, from (rows, rounds, outputs) to (features, rounds, outputs)."""
+        n_rows, n_rounds, n_outputs = alphas.shape
+        dtype = _FLOAT64 if needs_float64(alphas) else self.own_dtype
+        require_memory(
+            self.n_columns * n_rounds * n_outputs * dtype.itemsize,
+            HOST,
+            f"{n_rounds:,} rounds of {self.n_columns:,} x {n_outputs:,} coefficients",
+            "Use fewer features or rounds, or solver='dual' without staged_predict.",
+        )
+        coefficients = np.zeros((self.n_columns, n_rounds * n_outputs), dtype)
+        alpha = to_tensor(alphas.reshape(n_rows, -1), self.device, np.float64)
+        self.multiply_transposed(np.arange(n_rows), alpha, out=torch.from_numpy(coefficients))
+        return coefficients.reshape(-1, n_rounds, n_outputs)
+
+    def at_origin(self, path: np.ndarray, is_primal: bool) -> np.ndarray | float:
+        """What the shift of the features took off the outputs of each round of a linear model."""
+        if (factor := self.origin) is None:
+            return 0.0
+        if not is_primal:
+            origin = to_tensor(factor[:, None], self.device, np.float64)
+            factor = from_containers(self.multiply(np.arange(len(self)), origin))[:, 0]
+        return np.einsum("f,fro->ro", factor, path, dtype=np.float64)
+
     def variance(self) -> float:
         """The variance of all the entries, as they are before `origin` is taken off."""
         count = len(self) * self.n_columns
@@ -199,11 +220,3 @@ class FeatureMatrix:
 def float64_bands(block: Block) -> Iterator[tuple[slice, torch.Tensor]]:
     for band in spans(len(block), band_values(block.device) // block.shape[1]):
         yield band, block[band].to(torch.float64)
-
-
-def _as_tensor(values: Values) -> torch.Tensor:
-    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
-
-
-def _even_blocks(n_columns: int) -> list[slice]:
-    return spans(n_columns, _COLUMNS_PER_BLOCK)

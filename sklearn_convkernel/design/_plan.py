@@ -53,7 +53,8 @@ class Job:
 
     `kernel` is a name, "function" or, if no value may be computed twice, "estimator". `features`
     are "given" as the samples themselves, or computed, in "blocks" or "whole". `earlier_space` is
-    that of a checkpoint to be resumed. `int8` allows rounding the features.
+    that of a checkpoint to be resumed. `int8` allows rounding the features, or if None leaves
+    that to the processor.
     """
 
     n_rows: int
@@ -64,10 +65,10 @@ class Job:
     has_rounds: bool = True
     kernel: str = "linear"
     solver: str = "auto"
+    augments: bool = False
     features: Literal["given", "blocks", "whole"] = "given"
     itemsize: int = 8
-    int8: bool | None = False
-    augments: bool = False
+    int8: bool | None = None
     extends_primal_model: bool = False
     n_workers: int = 1
     earlier_space: Literal["primal", "dual", "format 1"] | None = None
@@ -119,9 +120,8 @@ def plan_fit(job: Job, free: FreeMemory) -> Plan:
     at_hand = not is_computed or place_features(free) is not None
     beside_gram = place_features(free.less(gram_bytes, "device"))
     may_be_primal = is_linear and job.earlier_space in (None, "primal")
-    has_few_columns = may_be_primal and job.n_columns <= min(
-        MOST_FLOAT64_COLUMNS, job.batch_size // 2
-    )
+    most_columns = min(MOST_FLOAT64_COLUMNS, job.batch_size // 2)
+    has_few_columns = may_be_primal and job.n_columns <= most_columns
     gram: Place | None = None
     if job.augments:
         reason = "each round augments its batches anew"
@@ -139,9 +139,8 @@ def plan_fit(job: Job, free: FreeMemory) -> Plan:
         reason, gram = "every round reads the Gram matrix", "device"
 
     features = beside_gram if gram else place_features(free)
-    is_wide = (
-        feature_bytes > _SMALL_FEATURE_BYTES and job.n_columns > _MOST_COLUMNS_PER_ROW * job.n_rows
-    )
+    is_large = feature_bytes > _SMALL_FEATURE_BYTES
+    is_wide = is_large and job.n_columns > _MOST_COLUMNS_PER_ROW * job.n_rows
     if is_wide and is_linear and job.features == "blocks" and (gram or not job.has_rounds):
         features, reason = None, f"{reason} and there are far more features than samples"
     elif is_computed and not features and not job.augments:

@@ -1,7 +1,8 @@
 """Where features come from: the public protocol, and the adapter that a fit reads."""
 
+import inspect
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -11,10 +12,8 @@ from .._runtime.device import Values
 from .._runtime.lazy import Samples
 from .._runtime.memory import HOST
 from .._runtime.precision import callers_precision
-from .._sklearn.estimator import is_builtin
 from .._sklearn.inputs import from_containers
-from .._sklearn.steps import Step
-from ..myrtle.features._features import MyrtleRandomFeatures, for_crops
+from .._sklearn.steps import TRANSFORMS, Step
 
 
 @runtime_checkable
@@ -23,6 +22,19 @@ class FeatureSource(Protocol):
 
     Any class with these two methods will do; it need not inherit from anything. The estimator fits
     a copy of it. The matrix of features then need never exist as a whole.
+
+    Notes
+    -----
+    A source may have further members, which a subclass that changes its features must state anew:
+
+    - a parameter `device` of `iter_blocks`, the name of the device on which tensors are wanted;
+    - `to_torch()`, a module from float samples to all the features, for the model's `to_torch` and
+      `explain`. If it has a parameter `exportable`, `explain` passes False;
+    - `for_shape(shape)`, the same source for crops (channels, height, width) from `augment`;
+    - `learns_from_labels`, which saves the second fit, on shuffled labels, that finds this out;
+    - `reads_in_parts = True`, to get `X` as it is and not to be written to: of any dtype, and
+      perhaps computed only as `np.asarray(X[rows])` reads it;
+    - `is_standardized = True`, if float32 features of like variances may be rounded to int8.
 
     Examples
     --------
@@ -57,67 +69,48 @@ class FeatureSource(Protocol):
         """
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Step):
     """A fitted `features=` step: a `FeatureSource`, or a transformer, which gives one block."""
-
-    step: Step
 
     @property
     def streams(self) -> bool:
-        """A subclass that replaces `transform` alone means that, and not the inherited blocks."""
-        for cls in type(self.step.transformer).__mro__:
-            if {"iter_blocks", "transform"} & vars(cls).keys():
-                return "iter_blocks" in vars(cls)
-        return isinstance(self.step.transformer, FeatureSource)
-
-    @property
-    def is_standardized(self) -> bool:
-        """Whether these are our own float32 features of like variances, which survive int8."""
-        features = self.step.transformer
-        if not reads_lazy_rows(features) or features.mean_ is None:
-            return False
-        return features.precision == "float32" and bool(features.mean_.any())
+        return bool(self.offers("iter_blocks", *TRANSFORMS))
 
     def blocks(self, samples: Samples, device: torch.device) -> Iterator[Values]:
-        step = self.step
-        if reads_lazy_rows(step.transformer):
-            yield from step.configured().iter_blocks(samples, str(device))
-        elif self.streams:
-            for block in map(step.checked, _users_blocks(step, samples)):
-                if block.ndim != 2 or len(block) != len(samples):
-                    raise ValueError(
-                        f"iter_blocks must yield blocks of shape ({len(samples)}, n_columns), with "
-                        f"a row for each sample; got {block.shape}."
-                    )
-                yield block
-        else:
-            yield step.transform(samples).reshape(len(samples), -1)
+        if not self.streams:
+            yield self.transform(samples).reshape(len(samples), -1)
+            return
+        with callers_precision():
+            method = self.configured().iter_blocks
+            blocks = iter(method(self.input(samples), **_accepted(method, device=str(device))))
+        while True:
+            with callers_precision():
+                if (block := next(blocks, None)) is None:
+                    return
+            # A tensor stays where it is. What is not finite in it shows in the kernel.
+            block = block.detach() if isinstance(block, torch.Tensor) else self.checked(block)
+            if block.ndim != 2 or len(block) != len(samples):
+                raise ValueError(
+                    f"iter_blocks must yield blocks of shape ({len(samples)}, n_columns), with a "
+                    f"row for each sample; got {tuple(block.shape)}."
+                )
+            yield block
 
-    def transform(self, samples: Samples) -> np.ndarray:
+    def whole(self, samples: Samples) -> np.ndarray:
         """All the features at once, in their own shape, as a kernel function takes them."""
-        if hasattr(self.step.transformer, "transform"):
-            return self.step.transform(samples)
+        if hasattr(self.transformer, "transform"):
+            return self.transform(samples)
         return np.hstack([*map(from_containers, self.blocks(samples, HOST))])
 
-    def for_crops(self, shape: tuple[int, ...]) -> Self:
-        resized = for_crops(self.step.transformer, shape)
-        return replace(self, step=replace(self.step, transformer=resized))
+    def for_shape(self, shape: tuple[int, ...]) -> Self:
+        return replace(self, transformer=self.transformer.for_shape(shape))
+
+    def to_torch(self, exportable: bool) -> torch.nn.Module | None:
+        method = self.offers("to_torch", *TRANSFORMS) and self.configured().to_torch
+        return method and method(**_accepted(method, exportable=exportable))
 
 
-def _users_blocks(step: Step, samples: Samples) -> Iterator[Any]:
-    with callers_precision():
-        blocks = iter(step.configured().iter_blocks(step.input(samples)))
-    while True:
-        with callers_precision():
-            if (block := next(blocks, None)) is None:
-                return
-        yield block
-
-
-def reads_lazy_rows(features: Any) -> bool:
-    return takes_crops(features) and is_builtin(features)
-
-
-def takes_crops(features: Any) -> bool:
-    return isinstance(features, MyrtleRandomFeatures)
+def _accepted(method: Any, **options: Any) -> dict[str, Any]:
+    return {
+        name: at for name, at in options.items() if name in inspect.signature(method).parameters
+    }

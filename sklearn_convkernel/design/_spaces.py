@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -14,13 +14,8 @@ from ._augment import Augmenter
 from ._feature_matrix import FeatureMatrix, float64_bands
 from ._kernels import Kernel, NamedKernel, check_gram, multiply
 
-
-class Visit(NamedTuple):
-    """A batch's Gram matrix and outputs. `lift` maps its dual coefficients to the space's."""
-
-    gram: torch.Tensor
-    outputs: torch.Tensor
-    lift: Callable[[torch.Tensor], torch.Tensor]
+# A batch's Gram matrix, its outputs, and the map from its dual coefficients to the space's.
+Visit = tuple[torch.Tensor, torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]
 
 
 class Space(Protocol):
@@ -65,14 +60,14 @@ class DualSpace:
         return lifted
 
     def visit(self, rows: np.ndarray, coefficients: torch.Tensor, round_index: int) -> Visit:
-        return Visit(self.gram(rows), self.outputs(rows, coefficients), partial(self.lift, rows))
+        return self.gram(rows), self.outputs(rows, coefficients), partial(self.lift, rows)
 
 
 @dataclass(frozen=True)
 class PrimalSpace:
     """A coefficient per feature. Needs no kernel values between different batches.
 
-    A visit's outputs include those of the coefficients `base`, from an earlier fit.
+    Its outputs include those of the coefficients `base`, from an earlier fit.
     """
 
     checkpoint_name: ClassVar[str] = "PrimalSpace"
@@ -91,7 +86,7 @@ class PrimalSpace:
         return NamedKernel("linear", self.features, self.features).gram(rows)
 
     def outputs(self, rows: np.ndarray, coefficients: torch.Tensor) -> torch.Tensor:
-        return self.features.multiply(rows, coefficients)
+        return self.features.multiply(rows, self.with_base(coefficients))
 
     def lift(self, rows: np.ndarray, alpha: torch.Tensor) -> torch.Tensor:
         lifted = alpha.new_zeros(self.n_coefficients, alpha.shape[1])
@@ -102,7 +97,7 @@ class PrimalSpace:
         if features.is_computed or self.augment is not None:
             features, rows = self._batch_features(rows, round_index), np.arange(len(rows))
         lift = partial(PrimalSpace(features).lift, rows)
-        return Visit(*_gram_and_outputs(features, rows, self.with_base(coefficients)), lift)
+        return *_gram_and_outputs(features, rows, self.with_base(coefficients)), lift
 
     def with_base(self, coefficients: torch.Tensor) -> torch.Tensor:
         if self.base is None:
@@ -116,7 +111,7 @@ class PrimalSpace:
             images = self.augment(np.asarray(features.samples), rows, round_index)
             features = features.of(images)
             if features.source and self.augment.may_crop:
-                features = replace(features, source=features.source.for_crops(images.shape[1:]))
+                features = replace(features, source=features.source.for_shape(images.shape[1:]))
         return features.keep(features.device) if features.source and self.keeps_batch else features
 
 

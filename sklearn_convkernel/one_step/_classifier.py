@@ -1,20 +1,16 @@
 """The ConvKernelClassifier estimator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from sklearn.base import ClassifierMixin
-from sklearn.utils import Tags
-
-from .._runtime.progress import Verbose
-from .._sklearn.estimator import public
-from ..boosted._classifier import BoostedExpmKernelClassifier
+from .._sklearn.estimator import public, with_constructor
+from ..boosted._classification import Classification
 from ._base import BaseConvKernel
 
 
 @public
-class ConvKernelClassifier(ClassifierMixin, BaseConvKernel):
+@with_constructor
+class ConvKernelClassifier(Classification, BaseConvKernel):
     """Classify images in one step, with nothing to tune.
 
     Whitens the images, passes them through many narrow random networks that are adapted to them,
@@ -28,6 +24,9 @@ class ConvKernelClassifier(ClassifierMixin, BaseConvKernel):
     ----------
     effort : float, default=1.0
         A factor on the number of networks, and so on the time. More gains a little accuracy.
+    pretrained : str, path, torch module or PretrainedFeatures, default=None
+        A network, as `PretrainedFeatures` takes it, whose features get a linear model of their own.
+        The two members are weighed on held-out images. Only a name here downloads anything.
     invariance : {"auto", None, "flip", "dihedral"}, default="auto"
         Give the same result for an image and its left-right mirror image, or for all eight of
         its rotations and reflections.
@@ -73,8 +72,13 @@ class ConvKernelClassifier(ClassifierMixin, BaseConvKernel):
     pilot_scores_ : list of dict
         Each candidate that the pilot tried: its "invariance", "windows" and "whiten", and as its
         "score" the leave-one-out R^2 of the coded classes.
-    estimator_ : BoostedExpmKernelClassifier
-        The fitted model, with the other steps as `preprocess_` and `features_`.
+    estimator_, pretrained_estimator_ : BoostedExpmKernelClassifier or None
+        The members on the random and on the pretrained networks, with their steps as `preprocess_`
+        and `features_`. One that adds nothing to the other is None.
+    member_weights_ : dict
+        The weights, which sum to 1, of the outputs of "random" and of any "pretrained" member.
+    calibration_
+        As in the members, for their weighted sum.
     input_shape_ : tuple of int
         The shape of one image.
     n_features_in_ : int
@@ -90,98 +94,4 @@ class ConvKernelClassifier(ClassifierMixin, BaseConvKernel):
     True
     """
 
-    def __init__(
-        self,
-        *,
-        effort: float = 1.0,
-        invariance: str | None = "auto",
-        windows: str | Sequence[str] = "auto",
-        whiten: bool | str = "auto",
-        kernel: str = "auto",
-        class_weight: Mapping[Any, float] | str | None = None,
-        image_shape: Sequence[int] | None = None,
-        data_format: str = "auto",
-        device: str = "auto",
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        verbose: Verbose = "auto",
-    ) -> None:
-        super().__init__(
-            effort=effort,
-            invariance=invariance,
-            windows=windows,
-            whiten=whiten,
-            kernel=kernel,
-            image_shape=image_shape,
-            data_format=data_format,
-            device=device,
-            n_jobs=n_jobs,
-            random_state=random_state,
-            verbose=verbose,
-        )
-        self.class_weight = class_weight
-
-    @property
-    def classes_(self) -> np.ndarray:
-        return self.estimator_.classes_
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """The output per class; for two classes, one that is positive for `classes_[1]`.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_images, ...)
-
-        Returns
-        -------
-        outputs : ndarray of shape (n_images, n_classes) or (n_images,)
-        """
-        return self._call("decision_function", X)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the labels of the images.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_images, ...)
-
-        Returns
-        -------
-        labels : ndarray of shape (n_images,) or, if multi-label, (n_images, n_classes)
-        """
-        return self._call("predict", X)
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities, calibrated on held-out images. The highest is the predicted class's.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_images, ...)
-
-        Returns
-        -------
-        probabilities : ndarray of shape (n_images, n_classes)
-            A row sums to 1, unless the model is multi-label.
-        """
-        return self._call("predict_proba", X)
-
-    def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithms of `predict_proba`, which stay finite where that rounds to zero.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_images, ...)
-
-        Returns
-        -------
-        log_probabilities : ndarray of shape (n_images, n_classes)
-        """
-        return self._call("predict_log_proba", X)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
-        return tags
-
-    def _booster(self) -> BoostedExpmKernelClassifier:
-        return BoostedExpmKernelClassifier(class_weight=self.class_weight)
+    class_weight: Mapping[Any, float] | str | None = None

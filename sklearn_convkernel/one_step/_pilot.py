@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from ..myrtle.features._features import MyrtleRandomFeatures
 from ..myrtle.features._windows import WINDOW_COUNTS, window_names
 from ..solvers._leave_out import LeaveOut
 from ..solvers._problem import Problem
+from ..training._copies import copies_in_gram
+from ..training._set import TrainingSet
 from ..whitening._transformer import ZCATransformer
 
 # With an effort of 1: the runs of a network over a view that each image gets, and the most
@@ -66,8 +69,9 @@ class Recipe:
         )
 
 
-def pilot_rows(n_images: int, seed: int) -> np.ndarray:
-    return np.sort(np.random.RandomState(seed).permutation(n_images)[:_MOST_PILOT_IMAGES])
+def pilot_sample(data: TrainingSet, seed: int) -> TrainingSet:
+    rows = np.random.RandomState(seed).permutation(len(data))[:_MOST_PILOT_IMAGES]
+    return data.subset(np.sort(rows))
 
 
 @dataclass
@@ -75,16 +79,12 @@ class Pilot:
     """Scores choices on some of the training images. `settings` say where and how steps run."""
 
     recipe: Recipe
-    X: np.ndarray
-    y: np.ndarray
-    groups: np.ndarray | None
-    problem: Problem
+    data: TrainingSet
     seed: int
     settings: dict[str, Any]
     scores: dict[Choice, float] = field(default_factory=dict)
     _grams: dict[tuple[str | None, bool], dict[str, torch.Tensor]] = field(default_factory=dict)
     _whitened: np.ndarray | None = None
-    _leave_out: LeaveOut | None = None
 
     def choose(self, options: dict[str, list[Any]]) -> Choice:
         """Settle one field after another. Each starts at its first option, which also wins ties."""
@@ -101,13 +101,12 @@ class Pilot:
 
     def _score(self, choice: Choice) -> float:
         if choice not in self.scores:
-            with full_precision(resolve_device(self.settings["device"])):
+            with full_precision(device := resolve_device(self.settings["device"])):
                 by_window = self._grams_by_window(choice)
                 gram = torch.stack([by_window[name] for name in choice.windows]).sum(dim=0)
-                self._leave_out = self._leave_out or LeaveOut.of_related_rows(
-                    self.problem, gram, self.X, self.y, self.groups
-                )
-                self.scores[choice] = self._leave_out.score(gram)
+                self.data = self.data.with_copies(partial(copies_in_gram, gram))
+                leave_out = LeaveOut(Problem.of(self.data, device), self.data.related_rows())
+                self.scores[choice] = leave_out.score(gram)
         return self.scores[choice]
 
     def _grams_by_window(self, choice: Choice) -> dict[str, torch.Tensor]:
@@ -116,9 +115,9 @@ class Pilot:
         if key not in self._grams:
             step = self.recipe.features(choice._replace(windows=(*WINDOW_COUNTS,)), _PILOT_SHARE)
             step.set_params(device=self.settings["device"], verbose=False, random_state=self.seed)
-            features = step.fit_transform(self._images(choice), self.y)
+            features = step.fit_transform(self._images(choice), self.data.y)
             names = window_names(step.windows_)
-            values = to_tensor(features, self.problem.targets.device, np.float32)
+            values = to_tensor(features, resolve_device(self.settings["device"]), np.float32)
             values = values.view(len(values), step.n_networks_, len(names), -1)
             self._grams[key] = {
                 name: _gram(values[:, :, list(places)].flatten(1))
@@ -128,10 +127,10 @@ class Pilot:
 
     def _images(self, choice: Choice) -> np.ndarray:
         if (step := self.recipe.whitening(choice)) is None:
-            return self.X
+            return self.data.X
         if self._whitened is None:
             step.set_params(device=self.settings["device"], verbose=False)
-            self._whitened = step.fit_transform(self.X, self.y)
+            self._whitened = step.fit_transform(self.data.X, self.data.y)
         return self._whitened
 
 

@@ -1,16 +1,12 @@
 """The ConvKernelRegressor estimator."""
 
-from typing import Any
-
-from sklearn.base import MultiOutputMixin, RegressorMixin
-
 from .._sklearn.estimator import public
-from ..boosted._regressor import BoostedExpmKernelRegressor
+from ..boosted._regression import Regression
 from ._base import BaseConvKernel
 
 
 @public
-class ConvKernelRegressor(MultiOutputMixin, RegressorMixin, BaseConvKernel):
+class ConvKernelRegressor(Regression, BaseConvKernel):
     """Predict one or more numbers from images in one step, with nothing to tune.
 
     Whitens the images, passes them through many narrow random networks that are adapted to them,
@@ -24,6 +20,9 @@ class ConvKernelRegressor(MultiOutputMixin, RegressorMixin, BaseConvKernel):
     ----------
     effort : float, default=1.0
         A factor on the number of networks, and so on the time. More gains a little accuracy.
+    pretrained : str, path, torch module or PretrainedFeatures, default=None
+        A network, as `PretrainedFeatures` takes it, whose features get a linear model of their own.
+        The two members are weighed on held-out images. Only a name here downloads anything.
     invariance : {"auto", None, "flip", "dihedral"}, default="auto"
         Give the same result for an image and its left-right mirror image, or for all eight of
         its rotations and reflections.
@@ -64,8 +63,13 @@ class ConvKernelRegressor(MultiOutputMixin, RegressorMixin, BaseConvKernel):
     pilot_scores_ : list of dict
         Each candidate that the pilot tried: its "invariance", "windows" and "whiten", and as its
         "score" the leave-one-out R^2 of the targets.
-    estimator_ : BoostedExpmKernelRegressor
-        The fitted model, with the other steps as `preprocess_` and `features_`.
+    estimator_, pretrained_estimator_ : BoostedExpmKernelRegressor or None
+        The members on the random and on the pretrained networks, with their steps as `preprocess_`
+        and `features_`. One that adds nothing to the other is None.
+    member_weights_ : dict
+        The weights, which sum to 1, of the outputs of "random" and of any "pretrained" member.
+    calibration_
+        As in the members, for their weighted sum.
     input_shape_ : tuple of int
         The shape of one image.
     n_features_in_ : int
@@ -81,24 +85,3 @@ class ConvKernelRegressor(MultiOutputMixin, RegressorMixin, BaseConvKernel):
     >>> model.score(images[1::2], ink[1::2]) > 0.9
     True
     """
-
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Predict the targets of the images.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_images, ...)
-        return_std : bool, default=False
-            Also return the standard deviation of each prediction's error. It is that of the
-            held-out images, and grows for an image that is unlike the training images.
-
-        Returns
-        -------
-        targets : ndarray of shape (n_images,) or (n_images, n_outputs)
-        std : ndarray of the same shape
-            Only with `return_std`.
-        """
-        return self._call("predict", X, return_std=return_std)
-
-    def _booster(self) -> BoostedExpmKernelRegressor:
-        return BoostedExpmKernelRegressor()

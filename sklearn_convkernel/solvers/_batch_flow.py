@@ -62,14 +62,9 @@ class BatchFlow:
         self.shares = weights / total if fit_intercept and total else torch.zeros_like(weights)
         self.precision = torch.finfo(gram.dtype).eps
         # A bound on the eigenvalues that rounding alone gives: of the entries, and of `eigh`.
-        self.noise = (
-            float(gram.diagonal().max())
-            * float(weights.max())
-            * (
-                2 * math.sqrt(len(gram)) * self.precision
-                + 4 * len(gram) * torch.finfo(torch.float64).eps
-            )
-        )
+        of_entries = 2 * math.sqrt(len(gram)) * self.precision
+        of_eigh = 4 * len(gram) * torch.finfo(torch.float64).eps
+        self.noise = float(gram.diagonal().max()) * float(weights.max()) * (of_entries + of_eigh)
 
         self.matrix = gram.to(torch.float64, copy=True)
         self.column_means = self.shares @ self.matrix

@@ -1,7 +1,7 @@
 """A round's batches, solved in this process or as tasks."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import torch
 from .._runtime.device import resolve_device
 from .._runtime.memory import HOST, TILE_VALUES, gpu_tile_bytes, spans
 from .._runtime.precision import full_precision
-from .._runtime.tasks import Shared, Workers, shareable
+from .._runtime.tasks import Shared, Workers
 from ..design._spaces import PrimalSpace, Space
 from ._batch_flow import FlowTime, solve_together
 from ._column_flow import Factor
@@ -33,9 +33,13 @@ class Model(NamedTuple):
         return Model(*(part.to(device) for part in self))
 
 
+@dataclass
 class BatchSolver:
-    def __init__(self, space: Space, problem: Problem) -> None:
-        self.space, self.problem = space, problem
+    """If the problem's targets are what an earlier model has left over, `known` is the rest."""
+
+    space: Space
+    problem: Problem
+    known: torch.Tensor | None = field(default=None, kw_only=True)
 
     @property
     def column_space(self) -> PrimalSpace | None:
@@ -87,6 +91,7 @@ class BatchSolver:
             yield from map(Model, *flow.solve_with_coefficients(residuals, flow_time))
 
 
+@dataclass
 class RemoteBatchSolver(BatchSolver):
     """The workers get the samples once, and the model once a round. Each finds its own `device`.
 
@@ -94,15 +99,13 @@ class RemoteBatchSolver(BatchSolver):
     """
 
     space: PrimalSpace
-
-    def __init__(self, space: PrimalSpace, problem: Problem, workers: Workers, device: str) -> None:
-        super().__init__(space, problem)
-        self.workers, self.device = workers, device
+    samples: Shared
+    workers: Workers
+    device: str
 
     @cached_property
     def data(self) -> Shared:
-        features = replace(self.space.features, samples=shareable(self.space.features.samples))
-        space = replace(self.space, features=features)
+        space = replace(self.space, features=self.space.features.of(None))
         return Shared((space, self.problem.to(HOST), self.device))
 
     def gram(self, rows: np.ndarray) -> Gram:
@@ -112,48 +115,43 @@ class RemoteBatchSolver(BatchSolver):
         return gram.to(self.problem.targets.device)
 
     def predict(self, rows: np.ndarray, model: Model) -> torch.Tensor:
-        data, shared = self.data, self._share(model)
         parts = np.array_split(rows, min(len(rows), self.workers.count))
-        results = self.workers.map(_predict, ((data, shared, part.tolist()) for part in parts))
-        return torch.cat(list(results)).to(model.intercept.device)
+        return torch.cat(list(self._map_model(_predict, parts, model)))
 
     def solve(
         self, batches: np.ndarray, model: Model, flow_time: FlowTime, round_index: int
     ) -> Iterator[Model]:
-        data, shared = self.data, self._share(model)
-        tasks = ((data, shared, batch.tolist(), flow_time, round_index) for batch in batches)
-        return (change.to(model.intercept.device) for change in self.workers.map(_solve, tasks))
+        return self._map_model(_solve, batches, model, flow_time, round_index)
 
     def map_grams(self, function: Callable[..., Any], jobs: Iterable[GramJob]) -> Iterator[Any]:
-        data = self.data
-        tasks = ((data, function, rows.tolist(), *arguments) for rows, arguments in jobs)
-        return self.workers.map(_of_gram, tasks)
+        return self._map(_of_gram, ((rows, (function, *rest)) for rows, rest in jobs))
 
-    def _share(self, model: Model) -> Shared:
-        return Shared(model._replace(alpha=model.alpha.new_empty(0)).to(HOST))
+    def _map(self, work: Callable, jobs: Iterable[GramJob]) -> Iterator[Any]:
+        shared = self.samples, self.data, work
+        return self.workers.map(_task, ((*shared, rows.tolist(), *rest) for rows, rest in jobs))
+
+    def _map_model(self, work: Callable, parts: Any, model: Model, *rest: Any) -> Iterator[Any]:
+        shared = Shared(model._replace(alpha=model.alpha.new_empty(0)).to(HOST))
+        results = self._map(work, ((rows, (shared, *rest)) for rows in parts))
+        return (result.to(model.intercept.device) for result in results)
 
 
-def _on_this_worker(data: Shared) -> tuple[BatchSolver, torch.device]:
+def _task(samples: Shared, data: Shared, work: Callable, rows: list[int], *arguments: Any) -> Any:
     space, problem, device_name = data.value
     device = resolve_device(device_name)
-    space = replace(space, features=replace(space.features, device=device))
-    return BatchSolver(space, problem.to(device)), device
-
-
-def _predict(data: Shared, model: Shared, rows: list[int]) -> torch.Tensor:
-    solver, device = _on_this_worker(data)
+    space = replace(space, features=replace(space.features, samples=samples.value, device=device))
+    local = (at.value.to(device) if isinstance(at, Shared) else at for at in arguments)
     with full_precision(device):
-        return solver.predict(np.array(rows), model.value.to(device)).to(HOST)
+        return work(BatchSolver(space, problem.to(device)), np.array(rows), *local)
 
 
-def _of_gram(data: Shared, function: Callable[..., Any], rows: list[int], *arguments: Any) -> Any:
-    solver, device = _on_this_worker(data)
-    with full_precision(device):
-        return function(solver.space.gram(np.array(rows)), *arguments)
+def _predict(solver: BatchSolver, rows: np.ndarray, model: Model) -> torch.Tensor:
+    return solver.predict(rows, model).to(HOST)
 
 
-def _solve(data: Shared, model: Shared, batch: list[int], flow_time: FlowTime, index: int) -> Model:
-    solver, device = _on_this_worker(data)
-    with full_precision(device):
-        [change] = solver.solve(np.array([batch]), model.value.to(device), flow_time, index)
-    return change.to(HOST)
+def _of_gram(solver: BatchSolver, rows: np.ndarray, function: Callable, *arguments: Any) -> Any:
+    return function(solver.space.gram(rows), *arguments)
+
+
+def _solve(solver: BatchSolver, batch: np.ndarray, *arguments: Any) -> Model:
+    return next(solver.solve(batch[None], *arguments)).to(HOST)

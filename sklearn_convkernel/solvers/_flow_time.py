@@ -1,8 +1,7 @@
 """Choosing flow times on held-out rows."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,12 +11,13 @@ import torch
 
 from .._runtime.memory import TILE_VALUES
 from .._runtime.progress import Verbose, progress
+from ..training._copies import copies_in_gram
+from ..training._set import HeldOut, TrainingSet
+from ..training._splits import Split
 from ._batch_flow import FlowTime, Path, as_flow_time
 from ._batches import BatchSolver
 from ._column_flow import Factor
-from ._copies import copies_in_gram
-from ._holdout import HeldOut, HoldOut
-from ._problem import Gram, Problem, Split
+from ._problem import Gram, Problem
 from ._rounds import Schedule
 
 _TIMES_PER_DECADE = 6
@@ -26,6 +26,9 @@ _NEGLIGIBLE_SCORE = 1e-9
 _MOST_PILOT_ROWS, _MOST_CALIBRATION_ROWS = 2000, 500
 # An automatic flow time aims at the best model in this many rounds. Fewer would overshoot it.
 _PLANNED_ROUNDS = 8
+
+# The Gram matrix of all the rows, from steps that have not seen a split's held-out labels.
+GramFor = Callable[[Split], Gram]
 
 
 class Search(NamedTuple):
@@ -43,7 +46,9 @@ class Search(NamedTuple):
         return HeldOut.join((rows, at.at(at.values.new_tensor(times))) for rows, at in self.paths)
 
 
-def search_times(gram: Gram, problem: Problem, splits: Sequence[Split], verbose: Verbose) -> Search:
+def search_times(
+    gram: Gram, gram_for: GramFor, problem: Problem, splits: Sequence[Split], verbose: Verbose
+) -> Search:
     n_rows, n_outputs = problem.targets.shape
     no_scores = np.empty((0, problem.n_tasks))
     whole = problem.flow(gram, np.arange(n_rows))
@@ -63,7 +68,7 @@ def search_times(gram: Gram, problem: Problem, splits: Sequence[Split], verbose:
     groups = moments.new_tensor(times)[:, None].split(group_size)
     paths: list[tuple[np.ndarray, Path]] = []
     for split in progress(splits, "Choosing the flow time", verbose):
-        flow, cross = _flow_and_cross(gram, problem, split)
+        flow, cross = _flow_and_cross(gram_for(split), problem, split)
         path = flow.path(cross, problem.targets[split[0]])
         for sums, group in zip(moments.split(group_size), groups, strict=True):
             sums += problem.moments(path.at(group), split)
@@ -78,35 +83,33 @@ def search_times(gram: Gram, problem: Problem, splits: Sequence[Split], verbose:
 
 
 def predict_held_out(
-    gram: Gram, problem: Problem, splits: Sequence[Split], time: FlowTime
+    gram_for: GramFor, problem: Problem, splits: Sequence[Split], time: FlowTime
 ) -> HeldOut | None:
     """For a flow time that no search has tried."""
 
     def predict(split: Split) -> torch.Tensor:
-        flow, cross = _flow_and_cross(gram, problem, split)
+        flow, cross = _flow_and_cross(gram_for(split), problem, split)
         return flow.predict(cross, problem.targets[split[0]], time)
 
     return HeldOut.join((split[1], predict(split)) for split in splits)
 
 
 def predict_held_out_by_one_batch(
-    solver: BatchSolver, problem: Problem, schedule: Schedule, holdout: HoldOut, time: FlowTime
+    solver: BatchSolver, schedule: Schedule, data: TrainingSet
 ) -> HeldOut | None:
     """For rounds without validation, approximated by one batch at their total flow time.
 
     Copies are sought among that batch's rows alone, so the cost does not grow with the data.
     """
-    if not holdout.splits:
-        return None
-    rows, pilots = _one_batch_of(holdout.splits, schedule, _MOST_CALIBRATION_ROWS)
+    rows, splits = _one_batch_of(data.splits, schedule, _MOST_CALIBRATION_ROWS)
     gram = solver.gram(rows)
-    own = replace(holdout, splits=pilots, X=holdout.X[rows], y=holdout.y[rows])
     # So few columns cannot memorise a batch.
-    splits = (
-        pilots if isinstance(gram, Factor) else own.without_leaks(partial(copies_in_gram, gram))
-    )
-    total = as_flow_time(np.multiply(time, _share_per_round(schedule) * schedule.max_iter))
-    found = predict_held_out(gram, problem.subset(rows), splits, total)
+    if not isinstance(gram, Factor):
+        batch = data.subset(rows, splits).with_copies(partial(copies_in_gram, gram))
+        splits = batch.leak_free_splits()
+    n_flows = _share_per_round(schedule) * schedule.max_iter
+    total = as_flow_time(np.multiply(schedule.flow_time, n_flows))
+    found = predict_held_out(lambda _: gram, solver.problem.subset(rows), splits, total)
     return found and found._replace(rows=rows[found.rows])
 
 
@@ -115,15 +118,12 @@ def planned_rounds(max_iter: int, stops_early: bool) -> int:
 
 
 def time_per_round(
-    solver: BatchSolver,
-    schedule: Schedule,
-    splits: Sequence[Split],
-    n_rounds: int,
-    verbose: Verbose,
+    solver: BatchSolver, schedule: Schedule, splits: Sequence[Split], n_rounds: int
 ) -> FlowTime:
     """Find each task's best time for one batch, and spread it over `n_rounds` rounds."""
     rows, pilots = _one_batch_of(splits, schedule, _MOST_PILOT_ROWS)
-    times, scores, _ = search_times(solver.gram(rows), solver.problem.subset(rows), pilots, verbose)
+    gram, problem = solver.gram(rows), solver.problem.subset(rows)
+    times, scores, _ = search_times(gram, lambda _: gram, problem, pilots, schedule.verbose)
     if len(scores):
         # Each distinct time costs a solve, so tasks share one within a factor of 2.2 of their best.
         best = scores.argmax(axis=0)
@@ -140,17 +140,12 @@ def _share_per_round(schedule: Schedule) -> float:
 
 def _one_batch_of(
     splits: Sequence[Split], schedule: Schedule, most_held_out: int
-) -> tuple[np.ndarray, list[Split]]:
+) -> tuple[np.ndarray, Sequence[Split]]:
     """Some rows, and the splits cut down to them, so that each trains on one batch."""
     # Taken in one random order, the batches of different splits share most of their rows.
     order = np.random.RandomState(schedule.seed).permutation(schedule.n_rows)
-    pilots = [
-        (
-            order[np.isin(order, train)][: schedule.batch_size],
-            order[np.isin(order, held_out)][:most_held_out],
-        )
-        for train, held_out in splits
-    ]
+    in_order = ([order[np.isin(order, part)] for part in split] for split in splits)
+    pilots = [(train[: schedule.batch_size], held[:most_held_out]) for train, held in in_order]
     rows = np.unique(np.concatenate([*chain(*pilots)] or [order[: schedule.batch_size]]))
     return rows, [(rows.searchsorted(train), rows.searchsorted(held)) for train, held in pilots]
 

@@ -15,11 +15,12 @@ from .._runtime.checkpoint import file_name, load_arrays, save_arrays
 from .._runtime.device import to_numpy, to_tensor
 from .._runtime.memory import spans
 from .._sklearn.inputs import from_containers
+from ..design._plan import Job
 from ..design._spaces import PrimalSpace, Space
 from ._batches import Model
 from ._rounds import State
 
-# Earlier values of max_iter are searched up to the present one, within these limits.
+# Formats 1 and 2 named their files after max_iter too. It is searched for within these limits.
 _USUAL_MAX_ITER, _LARGEST_MAX_ITER = 1000, 100_000
 _PROBE_ROWS = 16
 # Rounding differs between machines and thread counts.
@@ -33,40 +34,34 @@ class Journal:
     """The entries of one fit. Without a folder it keeps nothing.
 
     Files are named by a hash of `prefix`, the entry and `suffix`, all of which are part of the
-    saved format. `first_max_iter` is that of the fit that began the journal.
+    saved format. `first_max_iter` is that of the fit that began a journal of format 1 or 2.
     """
 
-    folder: Path | None
-    prefix: tuple[Any, ...]
     seed: int
-    first_max_iter: int
+    folder: Path | None = None
+    prefix: tuple[Any, ...] = ()
+    first_max_iter: int = 0
     suffix: str = ""
 
     @classmethod
-    def open(
-        cls, folder: Path, describe: Callable[[int], Any], max_iter: int, fresh_seed: int
-    ) -> Self:
-        """Find the journal of the fit that `describe` names, whatever its `max_iter` was."""
-        others = range(1, min(max(_USUAL_MAX_ITER, max_iter), _LARGEST_MAX_ITER) + 1)
-        for first in chain([max_iter], others if any(folder.iterdir()) else []):
-            journal = cls(folder, ("fit", describe(first)), fresh_seed, first)
+    def open(cls, folder: Path, key: dict[str, str], rest: tuple, fresh_seed: int) -> Self:
+        """Find the journal of the fit with the parameters `key`, whatever its max_iter was."""
+        fresh = cls(fresh_seed, folder, ("rounds", key | {"max_iter": ""}, *rest))
+        most = min(max(_USUAL_MAX_ITER, max_iter := int(key["max_iter"])), _LARGEST_MAX_ITER)
+        firsts = chain([max_iter], range(1, most + 1)) if any(folder.glob("fit-*")) else []
+        names = ((("fit", (key | {"max_iter": str(first)}, *rest)), first) for first in firsts)
+        older = (cls(fresh_seed, folder, *name) for name in names)
+        for journal in chain([fresh], older):
             if earlier := journal.load("start"):
                 # An unseeded fit goes on with the seed that it began with.
                 return replace(journal, seed=int(earlier[0]))
-        return cls(folder, ("fit", describe(max_iter)), fresh_seed, max_iter)
+        return fresh
 
-    @property
-    def earlier_space(self) -> Any:
-        """The space of an earlier attempt, or "format 1", which does not record it."""
+    def constrain(self, job: Job) -> Job:
+        """Rounds go on in the space and the precision that they began in."""
         if saved := self.load("space"):
-            return _kind(str(saved[0]))
-        return "format 1" if self.load("start") else None
-
-    @property
-    def earlier_int8(self) -> bool | None:
-        """Whether an earlier attempt rounded its features, as format 1 never did."""
-        saved = self.load("space")
-        return bool(saved[1]) if saved else False if self.load("start") else None
+            return replace(job, earlier_space=_kind(str(saved[0])), int8=bool(saved[1]))
+        return replace(job, earlier_space="format 1", int8=False) if self.load("start") else job
 
     def begin(self, probe: list[np.ndarray], is_int8: bool, space_name: str) -> Self:
         """Take up the entries of an earlier attempt whose steps gave the same `probe`.
@@ -146,7 +141,7 @@ def probe_steps(space: Space, n_rows: int, device: torch.device) -> list[np.ndar
     return probe
 
 
-def _kind(space_name: str) -> str:
+def _kind(space_name: str) -> Any:
     return "primal" if space_name.startswith(PrimalSpace.checkpoint_name) else "dual"
 
 

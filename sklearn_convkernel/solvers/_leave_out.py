@@ -1,12 +1,8 @@
 """Ridge regression's leave-one-out score in closed form: a quick measure of a kernel."""
 
-from typing import Self
-
 import numpy as np
 import torch
 
-from ._copies import connect, copies_in_gram
-from ._holdout import sets_of_copies
 from ._problem import Problem
 
 # As shares of the kernel's mean diagonal.
@@ -21,27 +17,6 @@ class LeaveOut:
         rows, sizes = np.argsort(sets, kind="stable"), np.bincount(sets)
         # Sets of one size are solved together.
         self.blocks = [rows[sizes[sets[rows]] == n].reshape(-1, n) for n in np.unique(sizes)]
-
-    @classmethod
-    def of_related_rows(
-        cls,
-        problem: Problem,
-        gram: torch.Tensor,
-        X: np.ndarray,
-        y: np.ndarray,
-        groups: np.ndarray | None,
-    ) -> Self:
-        """Keeps together the groups, and the rows that are copies under `gram`."""
-        rows = np.arange(len(y))
-        sets = rows if groups is None else np.unique(groups, return_inverse=True)[1]
-        stratify = problem.is_classification and y.ndim == 1
-        copies = sets_of_copies(X, y, stratify, lambda k: copies_in_gram(gram, k))
-        if copies is not None:
-            firsts = [np.unique(ids, return_index=True)[1][ids] for ids in (sets, copies)]
-            joined = connect(np.tile(rows, 2), np.concatenate(firsts))
-            # A blank image in each group would chain them all.
-            sets = joined if np.bincount(joined).max() <= len(y) / 2 else sets
-        return cls(problem, sets)
 
     def score(self, gram: torch.Tensor) -> float:
         """The held-out R^2 at the best ridge, as `Problem.score` counts it."""

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._runtime.device import to_numpy
+from .._runtime.device import to_numpy, to_tensor
+from ..training._set import TrainingSet
+from ..training._splits import Split
 from ._batch_flow import BatchFlow
 from ._column_flow import ColumnFlow, Factor
 
-Split = tuple[np.ndarray, np.ndarray]
 Gram = torch.Tensor | Factor
 
 # Too confident a classifier still picks the right class, so its outputs may be shrunk this far
@@ -23,13 +24,19 @@ class Problem(NamedTuple):
     """Targets of shape (rows, outputs) and a weight per row, in float64.
 
     A task is what gets its own flow time and rounds: each target, or all the classes together.
+    The kernel `is_coarse` if it is that of int8 features.
     """
 
     targets: torch.Tensor
     weights: torch.Tensor
     fit_intercept: bool
     is_classification: bool
-    has_coarse_kernel: bool = False
+    is_coarse: bool = False
+
+    @classmethod
+    def of(cls, data: TrainingSet, device: torch.device, fit_intercept: bool = True) -> "Problem":
+        targets, weights = (to_tensor(a, device, np.float64) for a in (data.targets, data.weights))
+        return cls(targets, weights, fit_intercept, data.is_classification)
 
     @property
     def n_tasks(self) -> int:
@@ -44,7 +51,7 @@ class Problem(NamedTuple):
     def flow(self, gram: Gram, rows: np.ndarray) -> Any:
         if isinstance(gram, Factor):
             return ColumnFlow(gram.features, self.weights[rows], self.fit_intercept)
-        return BatchFlow(gram, self.weights[rows], self.fit_intercept, self.has_coarse_kernel)
+        return BatchFlow(gram, self.weights[rows], self.fit_intercept, self.is_coarse)
 
     def baseline(self, rows: np.ndarray) -> torch.Tensor:
         """The constant model of `rows`: their weighted mean, or zero without an intercept."""

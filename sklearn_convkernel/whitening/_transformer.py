@@ -27,6 +27,7 @@ from .._sklearn.parameters import (
     draw_seed,
 )
 from ._local import LocalWhitening, learn_filter, patch_sides
+from ._module import Whitener
 from ._zca import PreparedRows, Whitening, decompose, whitening_gains
 
 _LOCAL_RIDGE = 0.1
@@ -127,6 +128,8 @@ class ZCATransformer(OneToOneFeatureMixin, ChannelsMixin, ArrayTransformer):
     True
     """
 
+    reads_in_parts, learns_from_labels = True, False
+
     def __init__(
         self,
         regularization: float | str = "auto",
@@ -224,6 +227,19 @@ class ZCATransformer(OneToOneFeatureMixin, ChannelsMixin, ArrayTransformer):
         samples = check_array(from_containers(X), allow_nd=True, estimator=self, input_name="X")
         check_same_shape(self, samples.shape[1:], self.input_shape_)
         return self._apply(samples, inverse=True)
+
+    def to_torch(self) -> torch.nn.Module:
+        """`transform` as a torch module of float tensors, which can be differentiated and exported.
+
+        Returns
+        -------
+        module : torch.nn.Module
+        """
+        check_is_fitted(self)
+        return Whitener(self)
+
+    def _as_measured(self, samples: np.ndarray) -> np.ndarray:
+        return unflatten(samples, self.image_shape)
 
     def _choose_method(self) -> str:
         has_axes = len(self.image_shape_) in (2, 3) and len(self.channel_axes_) <= 1

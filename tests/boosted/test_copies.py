@@ -3,20 +3,20 @@ import pytest
 from sklearn.model_selection import KFold, TimeSeriesSplit
 
 from sklearn_convkernel import BoostedExpmKernelClassifier, BoostedExpmKernelRegressor
-from sklearn_convkernel.solvers._holdout import HoldOut
+from sklearn_convkernel.training._set import TrainingSet
 from tests.models import small_features
 
 
 @pytest.fixture
 def splits(monkeypatch):
     """The hold-outs that the latest fit has used."""
-    used, without_leaks = [], HoldOut.without_leaks
+    used, leak_free_splits = [], TrainingSet.leak_free_splits
 
-    def recorded(self, find_copies):
-        used[:] = without_leaks(self, find_copies)
+    def recorded(self):
+        used[:] = leak_free_splits(self)
         return used
 
-    monkeypatch.setattr(HoldOut, "without_leaks", recorded)
+    monkeypatch.setattr(TrainingSet, "leak_free_splits", recorded)
     return used
 
 
@@ -45,7 +45,7 @@ def test_copies_stay_on_one_side_of_any_split(rng, splits, cv, has_groups):
     X = rng.standard_normal((60, 100))[originals] + 0.1 * rng.standard_normal((len(originals), 100))
     groups = np.arange(len(X)) // 5
     model = BoostedExpmKernelClassifier(cv=cv, random_state=0)
-    model.fit(X, originals % 3, groups if has_groups else None)
+    model.fit(X, originals % 3, groups=groups if has_groups else None)
     assert share_leaked(splits, originals) == 0
     if has_groups and np.isscalar(cv):
         assert share_leaked(splits, groups) == 0

@@ -18,8 +18,10 @@ from sklearn_convkernel import (
     MyrtleRandomFeatures,
     ZCATransformer,
 )
-from sklearn_convkernel.design import _building, _plan
+from sklearn_convkernel.boosted import _workspace
+from sklearn_convkernel.design import _plan
 from sklearn_convkernel.plot import HeatMapDisplay
+from tests.boosted.test_streaming import RootOfBlocks
 from tests.models import small_features
 from tests.saved.test_saved import FORMATS, load
 
@@ -98,7 +100,7 @@ def test_a_regressors_module_keeps_the_targets_shape_and_offset(digits, rng, sha
 
 def test_int8_features_are_rounded_alike(digits, monkeypatch):
     monkeypatch.setattr(_plan, "_FEWEST_INT8_ROWS", 1)
-    monkeypatch.setattr(_building, "has_fast_int8", lambda device: True)
+    monkeypatch.setattr(_workspace, "has_fast_int8", lambda device: True)
     model = ConvKernelClassifier(effort=0.15, kernel="rbf", invariance=None, random_state=0)
     model.set_params(windows=ALL_WINDOWS).fit(digits[0][:200], digits[1][:200])
     assert model.estimator_.int8_features_
@@ -148,7 +150,7 @@ np.save("scores.npy", scores)
         ({"kernel": MyrtleKernel((1,))}, "kernel=MyrtleKernel"),
         ({"kernel": rbf_kernel, "features": small_features()}, "kernel=rbf_kernel"),
         ({"preprocess": FunctionTransformer(np.sqrt)}, "preprocess=FunctionTransformer"),
-        ({"features": ZCATransformer()}, "features=ZCATransformer"),
+        ({"features": RootOfBlocks(n_components=64)}, "features=RootOfBlocks"),
     ],
 )
 def test_other_steps_are_refused_by_name(digits, method, settings, name):

@@ -10,7 +10,7 @@ from sklearn_convkernel import (
     BoostedExpmKernelRegressor,
     ZCATransformer,
 )
-from sklearn_convkernel.solvers._holdout import holdout_splits
+from sklearn_convkernel.training._splits import holdout_splits
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def test_groups_keep_related_samples_from_flattering_the_score(scenes, cv, batch
     rows, targets, groups = scenes
     model = BoostedExpmKernelRegressor(batch_size=batch_size, random_state=0)
     assert model.fit(rows, targets).validation_scores_.max() > 0.9
-    assert model.set_params(cv=cv).fit(rows, targets, groups).validation_scores_.max() < 0.5
+    assert model.set_params(cv=cv).fit(rows, targets, groups=groups).validation_scores_.max() < 0.5
 
 
 def test_groups_are_routed_through_a_search_and_a_pipeline(scenes):

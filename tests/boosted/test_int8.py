@@ -10,7 +10,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn_convkernel import BoostedExpmKernelClassifier, MyrtleRandomFeatures
 from sklearn_convkernel._runtime import products
 from sklearn_convkernel._runtime.products import Int8Block, add_inner_products, squared_lengths
-from sklearn_convkernel.design import _building, _plan
+from sklearn_convkernel.boosted import _workspace
+from sklearn_convkernel.design import _plan
 from sklearn_convkernel.myrtle.features import _features
 from tests.references import relative_error
 
@@ -21,7 +22,7 @@ FEATURES = MyrtleRandomFeatures(n_components=2000, random_state=0)
 def int8(monkeypatch):
     """Small data is rounded too, on any processor."""
     monkeypatch.setattr(_plan, "_FEWEST_INT8_ROWS", 1)
-    monkeypatch.setattr(_building, "has_fast_int8", lambda device: True)
+    monkeypatch.setattr(_workspace, "has_fast_int8", lambda device: True)
     monkeypatch.setattr(_features, "_COLUMNS_PER_BLOCK", 800)
 
 
@@ -90,7 +91,7 @@ def test_all_else_keeps_full_precision(digits, int8, settings, dtype):
 
 
 def test_a_processor_without_int8_products_keeps_full_precision(digits, int8, monkeypatch):
-    monkeypatch.setattr(_building, "has_fast_int8", lambda device: False)
+    monkeypatch.setattr(_workspace, "has_fast_int8", lambda device: False)
     assert not classifier().fit(*digits).int8_features_
 
 

@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 import torch
@@ -11,6 +9,7 @@ from sklearn_convkernel._runtime import lazy
 from sklearn_convkernel.design import _plan
 from sklearn_convkernel.myrtle.features import _features, _tiles
 from sklearn_convkernel.whitening import _zca
+from tests.memory import needs_glibc, peak_growth
 
 
 def as_memory_map(images, folder):
@@ -46,8 +45,9 @@ def test_a_memory_map_gives_the_model_of_an_array(
     assert_allclose(model.fit(mapped, labels).predict(mapped), expected, atol=1e-6)
 
 
+@needs_glibc
 def test_no_float_copy_of_a_memory_map_is_made(rng, tmp_path, monkeypatch):
-    mapped = as_memory_map(rng.integers(0, 256, (12_000, 16, 16), np.uint8), tmp_path)
+    mapped = as_memory_map(rng.integers(0, 256, (12_000, 48, 48), np.uint8), tmp_path)
     set_part_bytes(monkeypatch, 2**19)
     monkeypatch.setattr(_zca, "TILE_VALUES", 2**16)
     monkeypatch.setattr(channels, "_SAMPLE_VALUES", 2**15)
@@ -60,8 +60,5 @@ def test_no_float_copy_of_a_memory_map_is_made(rng, tmp_path, monkeypatch):
     )
     targets = rng.random(len(mapped))
     model.fit(mapped[:300], targets[:300])
-    tracemalloc.start()
-    model.fit(mapped, targets).predict(mapped)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_growth(lambda: model.fit(mapped, targets).predict(mapped))
     assert peak < 0.4 * 4 * mapped.size

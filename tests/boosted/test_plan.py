@@ -1,4 +1,3 @@
-import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +9,7 @@ from sklearn_convkernel.design import _plan
 from sklearn_convkernel.design._kernels import NamedKernel
 from sklearn_convkernel.design._plan import FreeMemory, Job, plan_fit
 from sklearn_convkernel.solvers._rounds import plan_batches
+from tests.memory import needs_glibc, peak_growth
 
 GB = 10**9
 NETWORKS = {"features": "blocks", "itemsize": 4}
@@ -78,15 +78,14 @@ def test_verbose_says_what_is_kept_and_why(digits, capsys):
 
 
 @pytest.mark.parametrize("n_rows", [2000, 20_000])
+@needs_glibc
 def test_few_columns_build_no_large_gram_matrix(rng, monkeypatch, n_rows):
     sides, gram = [0], NamedKernel.gram
     monkeypatch.setattr(NamedKernel, "gram", lambda *a: sides.append(len(a[1])) or gram(*a))
     X = rng.standard_normal((n_rows, 32))
     y = X @ rng.standard_normal(32) + rng.standard_normal(n_rows)
-    tracemalloc.start()
-    model = BoostedExpmKernelRegressor(random_state=0).fit(X, y)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    model = BoostedExpmKernelRegressor(random_state=0).fit(X[:3000], y[:3000])
+    peak = peak_growth(lambda: model.fit(X, y))
     assert max(sides) < 512
     assert peak < 5 * X.nbytes + 10**7
     assert_allclose(model.coef_, np.linalg.lstsq(X, y)[0], atol=0.05)

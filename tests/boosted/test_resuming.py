@@ -22,6 +22,7 @@ from sklearn_convkernel import (
 from sklearn_convkernel._sklearn.descriptions import describe
 from sklearn_convkernel.myrtle.exact._tiling import Tiling
 from sklearn_convkernel.solvers._batches import BatchSolver
+from sklearn_convkernel.solvers._journal import Journal
 from tests.models import small_features
 from tests.simulated_cuda import simulated_cuda
 
@@ -375,6 +376,15 @@ def test_rounds_are_found_under_another_max_iter(data, rounds, tmp_path, setting
         model.set_params(checkpoint_dir=tmp_path, max_iter=max_iter).fit(*data)
         assert_array_equal(model.coef_path_, expected[max_iter])
     assert rounds.count == n_solved
+
+
+def test_max_iter_is_searched_for_only_in_a_folder_of_an_older_format(data, tmp_path, monkeypatch):
+    model = BoostedExpmKernelRegressor(batch_size=30, max_iter=2, checkpoint_dir=tmp_path)
+    model.fit(*data)
+    entries, load = [], Journal.load
+    monkeypatch.setattr(Journal, "load", lambda *a: entries.append(a[1]) or load(*a))
+    model.set_params(learning_rate=0.5).fit(*data)
+    assert entries.count("start") < 5
 
 
 def test_an_automatic_time_follows_a_raised_max_iter(data, tmp_path):

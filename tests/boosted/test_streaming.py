@@ -1,5 +1,4 @@
 import pickle
-import tracemalloc
 from typing import ClassVar
 
 import numpy as np
@@ -21,6 +20,7 @@ from sklearn_convkernel import (
 )
 from sklearn_convkernel.design import _feature_matrix, _plan
 from sklearn_convkernel.myrtle.features import _features
+from tests.memory import needs_glibc, peak_growth
 
 
 class CountedFeatures(MyrtleRandomFeatures):
@@ -69,15 +69,13 @@ def test_features_are_not_recomputed_in_every_round(digits, keep, kept, n_passes
     assert sum(CountedFeatures.requests) == n_passes * 100 + _feature_matrix._PROBE_ROWS
 
 
+@needs_glibc
 def test_the_feature_matrix_never_exists(rng):
     images, targets = rng.random((200, 2, 2), np.float32), rng.random(200)
-    model = BoostedExpmKernelRegressor(features=MyrtleRandomFeatures((2, 8), n_components=16))
+    model = BoostedExpmKernelRegressor(features=MyrtleRandomFeatures((16,), n_components=16))
     model.fit(images, targets).set_params(features__n_components=400_000)
-    tracemalloc.start()
-    model.fit(images, targets).predict(images)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 0.1 * 200 * 400_000 * 4
+    peak = peak_growth(lambda: model.fit(images, targets).predict(images))
+    assert peak < 0.2 * 200 * 400_000 * 4
 
 
 @pytest.mark.parametrize("kept", ["features", "nothing"])

@@ -62,8 +62,8 @@ def test_a_row_of_zero_weight_leaves_no_trace(digits, monkeypatch, model, is_lar
     if is_large:
         monkeypatch.setattr(_base, "MOST_MERGED_ROWS", 0)
     images, labels = digits[0][:80] / 255, digits[1][:80].copy()
-    images[::7], labels[::7] = 123456.75, 99
-    weights, model = np.float64(labels != 99), clone(model).set_params(random_state=0)
+    images[::7], labels[::7] = 123456.75, 3
+    weights, model = np.float64(np.arange(80) % 7 > 0), clone(model).set_params(random_state=0)
     expected = results(model.fit(images[weights > 0], labels[weights > 0]), images[1:7])
     model.fit(images, labels, sample_weight=weights)
     assert_allclose(results(model, images[1:7]), expected, atol=1e-6)

@@ -1,5 +1,4 @@
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from sklearn_convkernel import (
 from sklearn_convkernel.design import _design
 from sklearn_convkernel.myrtle.exact import _gram
 from sklearn_convkernel.myrtle.exact._gram import Gram
+from tests.memory import needs_glibc, peak_growth
 from tests.references import relative_error
 
 
@@ -122,14 +122,12 @@ def test_large_images_are_sent_to_the_random_features(backend):
 @pytest.mark.parametrize(
     ("sides", "invariance"), [((1, 500), None), ((300, 1), None), ((1, 200), "dihedral")]
 )
+@needs_glibc
 def test_thin_images_are_refused_where_they_would_not_fit(rng, free_memory, sides, invariance):
     images = rng.random((1, *sides))
     kernel = MyrtleKernel((1, 1, 1), invariance=invariance, device="cpu")
     kernel(images[:, :2, :2])  # Loads the compiled code.
-    tracemalloc.start()
-    kernel(images)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_growth(lambda: kernel(images))
     free_memory(0.9 * peak)
     with pytest.raises(MemoryError, match="MyrtleRandomFeatures"):
         kernel(images)

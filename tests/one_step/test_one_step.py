@@ -157,7 +157,7 @@ def test_memory_maps_and_flat_rows_give_the_same_model(digits, tmp_path):
 
 def test_groups_are_routed_through_a_search_and_a_pipeline(digits, monkeypatch):
     sizes, pilot = [], _base.Pilot
-    monkeypatch.setattr(_base, "Pilot", lambda *a: sizes.append(len(a[3])) or pilot(*a))
+    monkeypatch.setattr(_base, "Pilot", lambda *a: sizes.append(len(a[1].groups)) or pilot(*a))
     with config_context(enable_metadata_routing=True):
         pipeline = make_pipeline(FunctionTransformer(np.sqrt), quick(effort=0.05))
         search = GridSearchCV(pipeline, {"convkernelclassifier__whiten": [True]}, cv=GroupKFold(2))

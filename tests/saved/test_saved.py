@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 from sklearn_convkernel import ZCATransformer
 from sklearn_convkernel._sklearn import formats
-from sklearn_convkernel.design import _building
+from sklearn_convkernel.boosted import _workspace
 from sklearn_convkernel.solvers._batches import BatchSolver
 from tests.models import outputs
 from tests.references import relative_error
@@ -26,9 +26,9 @@ def load(file):
     return pickle.loads(file.read_bytes())
 
 
-def test_every_format_has_a_folder_and_the_current_one_has_every_estimator():
-    assert len(FORMATS) == formats.FORMAT
-    assert {type(load(file)["model"]) for file in FORMATS[-1].glob("*.pickle")} == set(CLASSES)
+def test_every_earlier_format_has_a_folder_and_the_next_one_gets_every_estimator():
+    assert {f"format-{n}" for n in range(1, formats.FORMAT)} <= {at.name for at in FORMATS}
+    assert {type(model) for _, model, *_ in cases()} == set(CLASSES)
 
 
 @pytest.mark.parametrize("file", MODELS, ids=lambda file: f"{file.parent.name}/{file.stem}")
@@ -100,7 +100,9 @@ def test_rounds_outlive_a_new_default_and_a_renamed_class(tmp_path, monkeypatch)
     expected = [outputs(each.fit(X, y), X) for each in (old, new)]
     assert relative_error(*expected) > 1e-3
     monkeypatch.delattr(BatchSolver, "solve")
-    monkeypatch.setattr(_building, "TriangleSpace", type("Renamed", (_building.TriangleSpace,), {}))
+    monkeypatch.setattr(
+        _workspace, "TriangleSpace", type("Renamed", (_workspace.TriangleSpace,), {})
+    )
     np.testing.assert_array_equal([outputs(each.fit(X, y), X) for each in (old, new)], expected)
 
 

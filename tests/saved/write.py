@@ -19,11 +19,12 @@ from sklearn_convkernel import (
     ConvSpectrumAnalyzer,
     MyrtleKernel,
     MyrtleRandomFeatures,
+    PretrainedFeatures,
     SpectralNormProjector,
     ZCATransformer,
     analyze_model,
 )
-from tests.models import outputs
+from tests.models import outputs, tiny_network
 
 ROUNDS = {"batch_size": 8, "max_iter": 3, "random_state": 0}
 
@@ -69,6 +70,13 @@ def cases():
             labels,
         ),
         ("multi-label", BoostedExpmKernelClassifier(**nested), images, images[:, 0, 0] > 127),
+        ("pretrained", PretrainedFeatures(tiny_network()), images, None),
+        (
+            "one-step-pretrained",
+            ConvKernelClassifier(effort=0.01, pretrained=tiny_network(), random_state=0),
+            images,
+            labels,
+        ),
         ("analyzer", ConvSpectrumAnalyzer((4, 4), stride=2), filters, None),
         ("projector", SpectralNormProjector(2.0, input_size=(4, 4)), filters, None),
     ]

@@ -116,6 +116,7 @@ class MyrtleKernel(BaseMyrtle):
     """
 
     _subject = "exact"
+    reads_in_parts, learns_from_labels = True, False
 
     def __init__(
         self,
@@ -185,7 +186,7 @@ class MyrtleKernel(BaseMyrtle):
         -------
         kernel : ndarray of shape (n_images, n_training_images)
         """
-        return self._compute(self._read_images(X), self._as_images(self.X_fit_))
+        return self._compute(self._read_images(X), self._as_measured(self.X_fit_))
 
     def __call__(self, X: Any, Y: Any = None) -> np.ndarray:
         """The kernel between two sets of images.

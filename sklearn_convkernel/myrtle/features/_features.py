@@ -38,7 +38,8 @@ from .._backends import load_backend
 from .._base import BaseMyrtle, root_mean_square
 from .._layout import Layer, anti_aliased_layout, resolve_layout, trace_layers
 from ._adapted_filters import adapt_filters
-from ._network_features import Backend, Networks, network_features
+from ._module import FusedNetworks, RandomNetworks
+from ._network_features import FEW_IMAGES, Backend, Networks, network_features
 from ._scaling import FOR_ADAPTED, FOR_RANDOM, means_and_scales, sample_rows
 from ._tiles import plan_tiles
 from ._weights import draw_filters
@@ -50,7 +51,6 @@ _IMAGES_TO_ADAPT_TO = 128
 # Up to this many weights are kept between calls, and run in one go on a few images.
 _MOST_CACHED_WEIGHTS = 2**22
 _MOST_VALUES_AT_ONCE = 2**19
-FEW_IMAGES = 16
 _GPU_TILES = 16
 # On a CPU, return to Python about once a second, for the progress bar and for Ctrl-C.
 _FLOPS_PER_THREAD_AND_TILE = 10**11
@@ -181,6 +181,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
     """
 
     _subject = "features"
+    reads_in_parts, learns_from_labels = True, False
     mean_: np.ndarray | None
     scale_: np.ndarray | None
     filters_: list[np.ndarray] | None
@@ -224,6 +225,12 @@ class MyrtleRandomFeatures(BaseMyrtle):
         self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
+
+    @property
+    def is_standardized(self) -> bool:
+        """Whether the features are float32 and of like variances, and so survive int8."""
+        mean = getattr(self, "mean_", None)
+        return mean is not None and self.precision == "float32" and bool(mean.any())
 
     @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -284,6 +291,42 @@ class MyrtleRandomFeatures(BaseMyrtle):
         where = HOST if device is None else resolve_device(device)
         blocks = self._generate_blocks(self._validate_images(X), where, self.n_jobs)
         return map(to_numpy, blocks) if device is None else blocks
+
+    def to_torch(self, exportable: bool = True) -> torch.nn.Module:
+        """`transform` as a torch module of float tensors, which can be differentiated.
+
+        Parameters
+        ----------
+        exportable : bool, default=True
+            Run the networks in plain torch. False runs them on this transformer's own backend,
+            which is faster and keeps no activations, but cannot be exported.
+
+        Returns
+        -------
+        module : torch.nn.Module
+        """
+        check_is_fitted(self)
+        return RandomNetworks(self) if exportable else FusedNetworks(self)
+
+    def for_shape(self, shape: tuple[int, ...]) -> Self:
+        """The same networks for images of another size, such as crops.
+
+        Parameters
+        ----------
+        shape : tuple of int
+            Their channels, height and width, in the order of their axes.
+
+        Returns
+        -------
+        features : MyrtleRandomFeatures
+        """
+        resized = copy.copy(self).set_params(image_shape=None, data_format="channels_first")
+        vars(resized).pop("feature_names_in_", None)
+        resized.input_shape_ = resized.image_shape_ = shape
+        resized.n_features_in_ = math.prod(shape)
+        # Such images need not resemble the training images, so their unit is not checked.
+        resized.channels_ = self.channels_ and self.channels_ | {"n_images": 0}
+        return resized
 
     def get_filters(self, layer: int) -> np.ndarray:
         """The filters of one convolution, counted from 0, of all the networks.
@@ -416,8 +459,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
         return load_backend("features", fused, device), device
 
     def _validate_images(self, X: Any) -> Samples:
-        is_lazy = isinstance(X, LazyRows)
-        images = LazyRows.of(X, self._read_images) if is_lazy else self._read_images(X)
+        images = self._read_images(X)
         self._require_workspace(len(images))
         return images
 
@@ -543,17 +585,6 @@ class MyrtleRandomFeatures(BaseMyrtle):
         if channels := self._channels():
             tile = channels.prepare(tile, self.scale_channels_)
         return tile if self.input_scale_ == 1 else tile / self.input_scale_
-
-
-def for_crops(features: MyrtleRandomFeatures, shape: tuple[int, ...]) -> MyrtleRandomFeatures:
-    """The same networks, for augmented images (channels, height, width) of any size."""
-    resized = copy.copy(features).set_params(image_shape=None, data_format="channels_first")
-    vars(resized).pop("feature_names_in_", None)
-    resized.input_shape_ = resized.image_shape_ = shape
-    resized.n_features_in_ = math.prod(shape)
-    # Augmented images need not resemble the training images, so their unit is not checked.
-    resized.channels_ = features.channels_ and features.channels_ | {"n_images": 0}
-    return resized
 
 
 def _is_auto(value: Any) -> bool:

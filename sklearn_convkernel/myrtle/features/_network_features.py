@@ -12,7 +12,8 @@ from ._windows import Windows
 
 # Adapted outputs have lengths near 1. Far shorter ones would be mostly rounding.
 _LEAST_LENGTH = 1e-2
-
+# For fewer images than this, starting a run takes longer than the run.
+FEW_IMAGES = 16
 
 RunNetworks = Callable[..., torch.Tensor]
 

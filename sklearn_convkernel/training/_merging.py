@@ -1,4 +1,4 @@
-"""The samples, targets, weights and groups of a fit, and the form in which it learns from them.
+"""Merging equal rows into weights, and leaving out those that have none.
 
 A weight of zero must equal a row left out, and a whole weight so many copies of the row, in any
 order. So copies are merged into weights, and weighted rows are ordered by their content. All that
@@ -6,68 +6,28 @@ is then drawn by position, such as folds, batches and the images that steps lear
 """
 
 import hashlib
+from dataclasses import replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn.model_selection import check_cv
 from sklearn.utils import check_array
 
-from .._runtime.checkpoint import fingerprint
 from .._runtime.memory import HOST, require_memory, spans
 from .._sklearn.inputs import unmasked
-from ..solvers._holdout import is_designed, row_ids, rows_repeat_by_chance
+from ._copies import is_designed, row_ids, rows_repeat_by_chance
+from ._set import TrainingSet
 
 _SKETCHED_VALUES, _VALUES_PER_BAND = 1024, 2**16
 # With more distinct rows than this, and than one batch, a fit is not worth a sorted copy of X.
 MOST_MERGED_ROWS = 4000
-_MOST_WEIGHT_RATIO = 10
-
-
-class TrainingSet(NamedTuple):
-    """`targets` is `y` coded as columns. `cv` holds the splits of these rows, or says how to.
-
-    `places` has, for each row that was given, the row that stands for it here, or -1. It is None
-    where the rows are those that were given. `weights` are `sample_weights` times class weights.
-    """
-
-    X: np.ndarray
-    y: np.ndarray
-    weights: np.ndarray
-    groups: np.ndarray | None
-    cv: Any
-    places: Any = None
-    targets: Any = None
-    sample_weights: Any = None
-
-    def summary(self) -> dict[str, Any]:
-        """Enough to recognise these rows again: a sketch of each, and hashes of the rest."""
-        sketches = row_sketches(self.X)
-        order = np.lexsort([*self.targets.T, self.weights, sketches])
-        whole = np.column_stack([sketches, self.weights, self.targets])[order]
-        return {
-            "rows": np.unique(sketches),
-            "y": fingerprint(self.targets),
-            "all": fingerprint(whole),
-        }
-
-    def calibration_weights(self) -> np.ndarray:
-        """Truncated, so that the one held-out error of a heavy row cannot set the calibration."""
-        most = _MOST_WEIGHT_RATIO * np.median(self.sample_weights)
-        return self.weights * np.minimum(1, most / self.sample_weights)
-
-    def spread(self, values: np.ndarray, out: np.ndarray, divide: bool) -> np.ndarray:
-        """Write a value for each row here to the given rows; with `divide`, shared among copies."""
-        given = np.flatnonzero(self.places >= 0)
-        places = self.places[given]
-        out[given] = (values / np.bincount(places)[:, None, None] if divide else values)[places]
-        return out
 
 
 def validate_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     if sample_weight is None or isinstance(sample_weight, Real):
         sample_weight = np.full(n_rows, 1.0 if sample_weight is None else sample_weight)
-    weights = _one_per_row(sample_weight, n_rows, "sample_weight", np.float64)
+    weights = one_per_row(sample_weight, n_rows, "sample_weight", np.float64)
     if weights.min() < 0:
         raise ValueError(
             f"Negative values in data passed to `sample_weight`: sample {weights.argmin()} has "
@@ -78,13 +38,9 @@ def validate_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     return weights
 
 
-def validate_groups(groups: Any, n_rows: int) -> np.ndarray | None:
-    return None if groups is None else _one_per_row(groups, n_rows, "groups", None)
-
-
-def canonical(data: TrainingSet, most_rows: int, is_kernel: bool) -> TrainingSet:
+def merged(data: TrainingSet, most_rows: int, is_kernel: bool) -> TrainingSet:
     """Without rows of zero weight and, up to `most_rows` distinct ones, merged and sorted."""
-    X, y, weights, groups, cv = data[:5]
+    X, y, weights, groups, cv = data.X, data.y, data.sample_weights, data.groups, data.cv
     present = np.flatnonzero(weights)
     n_sketches = len(np.unique(row_sketches(X)[present]))
     is_plain = n_sketches == len(present) and not np.ptp(weights[present])
@@ -96,8 +52,8 @@ def canonical(data: TrainingSet, most_rows: int, is_kernel: bool) -> TrainingSet
         roles = _roles(data, present)
     except (ValueError, IndexError):
         # The fit raises this again if it needs the splits.
-        roles, cv = np.zeros((0, len(X)), np.int8), None
-    rows, merged = present, np.arange(len(present))
+        roles = np.zeros((0, len(X)), np.int8)
+    rows, places = present, np.arange(len(present))
     if contents is not None:
         labels = [row_ids(at[present]) for at in (y, groups) if at is not None]
         keys = np.column_stack([contents, *labels, *roles[:, present]])
@@ -105,30 +61,28 @@ def canonical(data: TrainingSet, most_rows: int, is_kernel: bool) -> TrainingSet
         if not is_designed(len(firsts), len(present)) and not rows_repeat_by_chance(X, y, present):
             is_weighted = np.ptp(np.bincount(ids.ravel(), weights[present])) and not is_kernel
             order = np.arange(len(firsts)) if is_weighted else firsts.argsort()
-            rows, merged = present[firsts[order]], order.argsort()[ids.ravel()]
+            rows, places = present[firsts[order]], order.argsort()[ids.ravel()]
     if np.array_equal(rows, np.arange(len(X))):
         return data
 
     what = f"A copy of the {len(rows):,} samples that have a weight"
     require_memory(X[0].nbytes * len(rows), HOST, what, "Take the other samples out of X.")
-    places = np.full(len(X), -1)
-    places[present] = merged
-    if cv is None:
-        cv = data.cv
-    elif not isinstance(cv, Real):
-        splits = [(np.flatnonzero(role & 1), np.flatnonzero(role & 2)) for role in roles[:, rows]]
+    if splits := [(np.flatnonzero(role & 1), np.flatnonzero(role & 2)) for role in roles[:, rows]]:
         cv = [split for split in splits if all(map(len, split))] or splits
-    return TrainingSet(
-        X[np.ix_(rows, rows)] if is_kernel else X[rows],
-        y[rows],
-        np.bincount(merged, weights[present]),
-        None if groups is None else groups[rows],
-        cv,
-        places,
+    given_places = np.full(len(X), -1)
+    given_places[present] = places
+    return replace(
+        data,
+        X=X[np.ix_(rows, rows)] if is_kernel else X[rows],
+        y=y[rows],
+        sample_weights=np.bincount(places, weights[present]),
+        groups=None if groups is None else groups[rows],
+        cv=cv,
+        places=given_places,
     )
 
 
-def _one_per_row(values: Any, n_rows: int, name: str, dtype: Any) -> np.ndarray:
+def one_per_row(values: Any, n_rows: int, name: str, dtype: Any) -> np.ndarray:
     values = check_array(unmasked(values, name), ensure_2d=False, dtype=dtype, input_name=name)
     if values.shape != (n_rows,):
         raise ValueError(f"{name} must have shape ({n_rows},); got {values.shape}.")

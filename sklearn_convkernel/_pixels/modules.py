@@ -1,0 +1,56 @@
+"""Reading raw pixels, as torch modules."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .channels import standardized
+from .images import channel_axes
+
+
+def own_tensor(array: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """A copy, so that training the module cannot change the estimator."""
+    return torch.from_numpy(np.array(array)).to(dtype)
+
+
+class ChannelScaling(torch.nn.Module):
+    """Imputes missing pixels and, with `scale`, standardises. Needs the statistics to act."""
+
+    statistics: torch.Tensor | None
+
+    def __init__(self, channels: dict[str, Any] | None, scale: bool) -> None:
+        super().__init__()
+        self.scale, statistics = scale, None
+        if channels:
+            # Pixels with a large offset need their own precision until it is taken off.
+            is_wide = np.result_type(channels["dtype"], np.float32) == np.float64
+            fields = [channels[name] for name in ("mean", "scale", "low", "high")]
+            statistics = own_tensor(fields, torch.float64 if is_wide else torch.float32)
+        self.register_buffer("statistics", statistics)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        if self.statistics is None:
+            return images
+        statistics = self.statistics.to(images.dtype).unbind()
+        if self.scale:
+            return standardized(images, *statistics)
+        return torch.where(images.isnan(), statistics[0], images)
+
+
+class ImageReader(torch.nn.Module):
+    """From the samples of a fitted `ImageStep` to its images (n, channels, height, width)."""
+
+    def __init__(self, step: Any, scale: bool) -> None:
+        super().__init__()
+        self.scaling, self.image_shape = ChannelScaling(step.channels_, scale), step.image_shape_
+        shape = step.input_shape_
+        if step.image_shape is not None:
+            shape = np.empty(shape, bool).reshape(step.image_shape).shape
+        self.channels_last = len(shape) == 3 and channel_axes(shape, step.data_format) == (2,)
+
+    def forward(self, samples: torch.Tensor) -> torch.Tensor:
+        channels, *sides = self.image_shape
+        if self.channels_last:
+            return self.scaling(samples.reshape(-1, *sides, channels).movedim(3, 1))
+        return self.scaling(samples.reshape(-1, channels, *sides))

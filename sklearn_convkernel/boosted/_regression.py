@@ -1,0 +1,60 @@
+"""From numbers to targets, and from outputs to predictions with error bars."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.utils import check_array
+
+from .._runtime.device import float_dtype
+from .._sklearn.inputs import unmasked
+from ..training._set import HeldOut, TrainingSet
+from ._learner import Learner, rounded
+from ._predictor import LAST_ROUND
+from ._uncertainty import held_out_errors
+
+
+class Regression(MultiOutputMixin, RegressorMixin, Learner):
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Predict the targets of the samples.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+        return_std : bool, default=False
+            Also return the standard deviation of each prediction's error. It is that of the
+            held-out samples, and grows for a sample whose features are far from the training
+            samples'. A callable or precomputed kernel gives the same for all samples.
+
+        Returns
+        -------
+        targets : ndarray of shape (n_samples,) or (n_samples, n_outputs)
+        std : ndarray of the same shape
+            Only with `return_std`.
+        """
+        if not return_std:
+            return self._shape_like_targets(self._outputs(X)[:, 0])
+        members, samples = self._members(), self._read(X)
+        self._require_calibration()
+        outputs = factors = np.zeros(())
+        for weight, member in members:
+            own_outputs, widening = member.outputs_and_widening(samples)
+            outputs, factors = outputs + weight * own_outputs, factors + weight * widening[:, None]
+        mean = rounded(outputs, members, float_dtype(samples), LAST_ROUND)[:, 0]
+        std = (factors * self.calibration_["errors"]).astype(mean.dtype)
+        return self._shape_like_targets(mean), self._shape_like_targets(std)
+
+    def _validate_targets(self, y: Any) -> np.ndarray:
+        y = check_array(unmasked(y, "y"), ensure_2d=False, dtype=np.float64, input_name="y")
+        self.target_shape_ = y.shape[1:]
+        return y
+
+    def _coded(self, data: TrainingSet) -> TrainingSet:
+        return replace(data, targets=data.y.reshape(len(data), -1), weights=data.sample_weights)
+
+    def _calibrate(self, data: TrainingSet, held_out: HeldOut | None, usual: Any) -> dict[str, Any]:
+        return {"errors": held_out_errors(data, held_out), "usual_features": usual}
+
+    def _shape_like_targets(self, columns: np.ndarray) -> np.ndarray:
+        return columns if self.target_shape_ else columns[:, 0]

@@ -1,0 +1,1 @@
+"""Features from a network that someone else has trained."""

@@ -1,0 +1,1 @@
+"""The rows that a fit learns from, with their weights, copies and splits."""
