@@ -25,7 +25,7 @@ from sklearn_convkernel import (
 
 
 def compare(data: Data, network: str, seed: int) -> list[float]:
-    """The scores of the two members and of the stack, the guest's weight, and the ratio of times."""
+    """The scores of ours, the stack and the guest; the guest's weight; the ratio of times."""
     booster = BoostedExpmKernelRegressor if is_regression(data) else BoostedExpmKernelClassifier
     stack = one_step(data, pretrained=network, random_state=seed)
     guest = booster(features=PretrainedFeatures(network), random_state=seed)

@@ -10,8 +10,10 @@ import torch
 from .._runtime.device import to_tensor
 from .._runtime.lazy import Samples, rows_per_part
 from .._runtime.memory import spans
-from .fences import count_levels, extremes, fences, thinned
+from .fences import count_levels, extremes, fences, signal_fences, thinned
 from .images import channel_axes
+
+OUTLIERS = ("compress", "keep")
 
 _SAMPLE_VALUES = 2**20
 _FEWEST_SAMPLED, _MOST_SAMPLED = 32, 1024
@@ -21,12 +23,15 @@ _LEAST_LINE_CONTRAST = 20
 _COMPRESSION_WIDTH = 0.5
 # When deviations are averaged, none counts for more than this many times the fences' distance.
 _MOST_DEVIATION = 10
+# In standard deviations. Sparse images have wider fences, which would let one pixel set the mean.
+_USUAL_FENCE_DISTANCE = 20
 
 
 class Channels(NamedTuple):
     """Statistics of the training images, as arrays that broadcast against one image.
 
     Values outside the fences `low` and `high` are outliers, and `mean` and `scale` ignore them.
+    They are compressed or, where the fences are wide enough that it `drops_outliers`, missing.
     The other fields summarise `ImageSummary` over the images, to notice a change of unit.
     """
 
@@ -40,6 +45,7 @@ class Channels(NamedTuple):
     share_with_outliers: np.ndarray
     share_negative: np.ndarray
     share_in_0_to_1: np.ndarray
+    drops_outliers: np.ndarray
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -54,6 +60,8 @@ class Channels(NamedTuple):
         mean, spread, low, high = self._like(images)
         if not scale:
             return torch.where(images.isnan(), mean, images)
+        if self.drops_outliers.any():
+            images = without_outliers(images, low, high)
         inside = images.clamp(low, high)
         if torch.equal(inside, images):
             return inside.sub_(mean).div_(spread)
@@ -72,6 +80,10 @@ class Channels(NamedTuple):
 
     def _like(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return to_tensor(np.stack(self[:4]), images.device, np.float64).to(images.dtype).unbind()
+
+
+def without_outliers(images: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    return images.masked_fill((images < low) | (images > high), torch.nan)
 
 
 def standardized(
@@ -100,9 +112,10 @@ class ImageSummary(NamedTuple):
     has_outliers: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, mean: Any, low: Any, high: Any) -> Self:
+    def of(cls, values: np.ndarray, mean: Any, scale: Any, low: Any, high: Any) -> Self:
         least, most = extremes(values)
-        deviations = np.minimum(np.abs(thinned(values) - mean), _MOST_DEVIATION * (high - low))
+        farthest = _MOST_DEVIATION * np.minimum(high - low, _USUAL_FENCE_DISTANCE * scale)
+        deviations = np.minimum(np.abs(thinned(values) - mean), farthest)
         mean_deviations = np.nansum(deviations, axis=1) / deviations.shape[1]
         return cls(least, most, mean_deviations, (least < low) | (most > high))
 
@@ -130,11 +143,19 @@ def find_channel_axes(images: Samples, data_format: str) -> tuple[int, ...]:
     return tuple(sorted((*axes, *unlike[-1:])))
 
 
-def measure_channels(images: Samples, axes: tuple[int, ...]) -> Channels:
+def measure_channels(
+    images: Samples, axes: tuple[int, ...], outliers: str = "compress"
+) -> Channels:
     """From a sample of the images, in which `axes` index the channels."""
     sides = images.shape[1:]
     width = [1, *(side for axis, side in enumerate(sides) if axis not in axes)][-1]
-    rows = [_measure(values, width) for values in by_channel(sample_images(images), axes)]
+    sample = by_channel(sample_images(images), axes)
+    peaks: Any = [None] * len(sample)
+    if outliers == "keep":
+        parts = spans(len(images), rows_per_part(images) // 8)
+        each = (by_channel(np.asarray(images[part]), axes) for part in parts)
+        peaks = np.hstack([[np.concatenate(extremes(values)) for values in part] for part in each])
+    rows = [_measure(values, width, own) for values, own in zip(sample, peaks, strict=True)]
     # A channel that is blank in the sample may show rare events in the other images.
     for part in spans(len(images), rows_per_part(images) // 8):
         if not (blank := [index for index, row in enumerate(rows) if row.low == row.high]):
@@ -143,7 +164,7 @@ def measure_channels(images: Samples, axes: tuple[int, ...]) -> Channels:
         for index in blank:
             if (varying := (np.abs(channels[index] - rows[index].mean) > 0).any(axis=1)).any():
                 varying[:_FEWEST_SAMPLED] = True
-                rows[index] = _measure(channels[index][varying], width)
+                rows[index] = _measure(channels[index][varying], width, peaks[index])
     shape = [side if axis in axes else 1 for axis, side in enumerate(sides)]
     return Channels(*(np.array(field, float).reshape(shape) for field in zip(*rows, strict=True)))
 
@@ -175,10 +196,15 @@ def _has_unlike_lines(lines: np.ndarray) -> bool:
     return bool(((smaller > 0) & (contrasts > _LEAST_LINE_CONTRAST * smaller)).any())
 
 
-def _measure(values: np.ndarray, width: int) -> Channels:
-    """The statistics, as scalars, of one channel (images, pixels) with rows of `width` pixels."""
+def _measure(values: np.ndarray, width: int, peaks: np.ndarray | None) -> Channels:
+    """The statistics, as scalars, of one channel (images, pixels) with rows of `width` pixels.
+
+    Given the `peaks` of all the images, the fences hold those of them that may be signal.
+    """
     levels, counts = count_levels(values)
     low, high = fences(values.reshape(len(values), -1, width), levels, counts)
+    if peaks is not None and low < high:
+        low, high = signal_fences(np.union1d(levels, peaks[~np.isnan(peaks)]), low, high)
     mean, scale = low, abs(low) or 1.0
     if low < high:
         inside = slice(levels.searchsorted(low), levels.searchsorted(high, side="right"))
@@ -188,8 +214,10 @@ def _measure(values: np.ndarray, width: int) -> Channels:
         centre = (shares * positions).sum()
         mean = low + unit * centre
         scale = unit * np.sqrt((shares * (positions - centre) ** 2).sum())
-    summary = ImageSummary.of(values, mean, low, high)
-    peaks = summary.peaks[summary.peaks > 0] if summary.peaks.any() else 0
+    summary = ImageSummary.of(values, mean, scale, low, high)
+    sizes = summary.peaks[summary.peaks > 0] if summary.peaks.any() else 0
     flags = summary.has_outliers, summary.least < 0, summary.are_in_0_to_1
-    usual = *np.quantile(peaks, [0.5, 0.02]), np.quantile(summary.deviations, 0.95)
-    return Channels._make((mean, scale, low, high, *usual, *np.mean(flags, axis=1)))
+    usual = *np.quantile(sizes, [0.5, 0.02]), np.quantile(summary.deviations, 0.95)
+    return Channels._make(
+        (mean, scale, low, high, *usual, *np.mean(flags, axis=1), peaks is not None)
+    )

@@ -1,15 +1,31 @@
 """What every estimator that reads pixels does with their channels, in `fit` and after it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from .._runtime.lazy import Samples
-from .channels import Channels, measure_channels
+from .._sklearn.parameters import check_choice
+from .channels import OUTLIERS, Channels, measure_channels
 from .pixel_checks import warn_of_fill_values, warn_of_other_unit
 
 # With fewer training images, little is known of what an ordinary image looks like.
 _FEWEST_FOR_UNIT_CHECK = 8
+
+_is_trusted = ContextVar("is_trusted", default=False)
+
+
+@contextmanager
+def trusted_pixels() -> Iterator[None]:
+    """No warnings, for images that were changed on purpose, or steps that are only tried."""
+    token = _is_trusted.set(True)
+    try:
+        yield
+    finally:
+        _is_trusted.reset(token)
 
 
 class ChannelsMixin:
@@ -18,8 +34,10 @@ class ChannelsMixin:
     channels_: dict[str, Any] | None
 
     def _fit_channels(self, images: Samples, axes: tuple[int, ...]) -> Channels:
-        channels = measure_channels(images, axes)
-        warn_of_fill_values(images, channels)
+        check_choice("outliers", outliers := getattr(self, "outliers", "compress"), OUTLIERS)
+        channels = measure_channels(images, axes, outliers)
+        if not _is_trusted.get():
+            warn_of_fill_values(images, channels)
         self.channels_ = channels._asdict() | {"dtype": images.dtype.name, "n_images": len(images)}
         return channels
 
@@ -38,11 +56,15 @@ class ChannelsMixin:
                     f"X has missing pixels, and this {type(self).__name__} has no channel means "
                     "to impute them with, since an earlier release fitted it. Fit it again."
                 )
-        elif unit_matters and fitted["n_images"] >= _FEWEST_FOR_UNIT_CHECK:
+        elif (
+            unit_matters and fitted["n_images"] >= _FEWEST_FOR_UNIT_CHECK and not _is_trusted.get()
+        ):
             warn_of_other_unit(self, images, _as_channels(fitted), fitted["dtype"])
 
 
 def _as_channels(fitted: dict[str, Any]) -> Channels:
+    # Format 2 always compressed outliers.
+    fitted = {"drops_outliers": np.zeros_like(fitted["mean"])} | fitted
     return Channels(*(fitted[name] for name in Channels._fields))
 
 

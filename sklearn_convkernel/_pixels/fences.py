@@ -12,6 +12,8 @@ _MOST_DYNAMIC_RANGE = 1000
 # Isolated pixels are outliers once they reach this many times as far as contiguous ones.
 _MOST_SPECKLE = 10
 _FEWEST_TO_DESPECKLE = 16
+# Where outliers are signal, a few levels that lie this many times further out are still none.
+_FEW_LEVELS, _GAP = 3, 4
 
 
 def fences(images: np.ndarray, levels: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
@@ -30,6 +32,22 @@ def fences(images: np.ndarray, levels: np.ndarray, counts: np.ndarray) -> tuple[
     span = last - first
     below = _margin(first - images, first - levels[0], span)
     return first - below, last + _margin(images - last, levels[-1] - last, span)
+
+
+def signal_fences(levels: np.ndarray, low: float, high: float) -> tuple[float, float]:
+    """Limits that hold every level which a chain of small steps joins to `low` and `high`.
+
+    Only a few stand apart at the end of such a chain, as a hot pixel's level or a fill value does.
+    """
+    centre = (low + high) / 2
+
+    def reach(distances: np.ndarray) -> float:
+        chain = np.append((high - low) / 2, np.sort(distances[distances > (high - low) / 2]))
+        last = chain[-1 - _FEW_LEVELS - len(chain) // 100 :]
+        gaps = np.flatnonzero(last[1:] > _GAP * last[:-1])
+        return _GAP * float(last[gaps[0] if gaps.size else -1])
+
+    return centre - reach(centre - levels), centre + reach(levels - centre)
 
 
 def count_levels(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

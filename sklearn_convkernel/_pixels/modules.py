@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .channels import standardized
+from .channels import standardized, without_outliers
 from .images import channel_axes
 
 
@@ -22,6 +22,7 @@ class ChannelScaling(torch.nn.Module):
     def __init__(self, channels: dict[str, Any] | None, scale: bool) -> None:
         super().__init__()
         self.scale, statistics = scale, None
+        self.drops_outliers = bool(np.any((channels or {}).get("drops_outliers")))
         if channels:
             # Pixels with a large offset need their own precision until it is taken off.
             is_wide = np.result_type(channels["dtype"], np.float32) == np.float64
@@ -34,6 +35,7 @@ class ChannelScaling(torch.nn.Module):
             return images
         statistics = self.statistics.to(images.dtype).unbind()
         if self.scale:
+            images = without_outliers(images, *statistics[2:]) if self.drops_outliers else images
             return standardized(images, *statistics)
         return torch.where(images.isnan(), statistics[0], images)
 

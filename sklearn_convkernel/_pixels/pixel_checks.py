@@ -9,7 +9,7 @@ import numpy as np
 from .._runtime.lazy import Samples, rows_per_part
 from .._runtime.memory import spans
 from .channels import Channels, ImageSummary, by_channel, sample_images
-from .fences import extremes
+from .fences import extremes, thinned
 
 _CHECKED_IMAGES = 64
 _FEWEST_PIXELS = 16
@@ -54,7 +54,9 @@ def warn_of_other_unit(
     has_moved = is_batch and all(_has_moved_to_0_to_1(*each[1:]) for each in sample)
     for index, values, summary, known in sample:
         is_telling = is_batch and known.share_with_outliers < 1 - _NEARLY_ALL
-        far = _are_far(summary, known, channels, kept_dtype, _FAR_BATCH if is_telling else _FAR)
+        far = _are_far(
+            values, summary, known, channels, kept_dtype, _FAR_BATCH if is_telling else _FAR
+        )
         faint = _are_faint(values, summary.peaks, known, kept_dtype)
         if (far | faint).mean() >= _NEARLY_ALL or has_moved or _has_turned_negative(summary, known):
             return warn("X", index, values, known)
@@ -65,7 +67,7 @@ def warn_of_other_unit(
     suspects = np.flatnonzero((least < channels.low.min()) | (most > channels.high.max()))
     suspects = suspects[np.argsort(-np.maximum(-1.0 * least, most)[suspects])[:_BATCH]]
     for index, values, summary, known in _summarise(images[suspects], channels):
-        if (far := _are_far(summary, known, channels, kept_dtype, _FAR)).any():
+        if (far := _are_far(values, summary, known, channels, kept_dtype, _FAR)).any():
             return warn(f"Image {suspects[far.argmax()]}", index, values[far.argmax()], known)
 
 
@@ -81,12 +83,13 @@ def _summarise(
                 yield (
                     index,
                     values,
-                    ImageSummary.of(values, known.mean, known.low, known.high),
+                    ImageSummary.of(values, *known[:4]),
                     known,
                 )
 
 
 def _are_far(
+    values: np.ndarray,
     summary: ImageSummary,
     known: Channels,
     channels: Channels,
@@ -97,7 +100,17 @@ def _are_far(
     # A bright image can reach the top of its unit, which its dtype or another channel may show.
     top = 255 if kept_dtype == np.uint8 else max(channels.high.max(), -channels.low.min())
     is_bright = (summary.most <= min(top, _FAINT * known.usual_peak)) & (summary.least >= known.low)
-    return far & ~is_bright
+    if (far := far & ~is_bright).any():
+        far[far] = [not _shows_a_source(image, known) for image in thinned(values[far])]
+    return far
+
+
+def _shows_a_source(values: np.ndarray, known: Channels) -> bool:
+    """Another unit would also move the background, and a fill value has one level."""
+    lower, middle, upper = np.nanquantile(values, [0.25, 0.5, 0.75])
+    is_usual = abs(middle - known.mean) < _FAR_BATCH * known.most_deviation
+    outliers = values[(values < known.low) | (values > known.high)]
+    return is_usual and known.low <= lower < upper <= known.high and len(np.unique(outliers)) > 1
 
 
 def _are_faint(

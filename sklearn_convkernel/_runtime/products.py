@@ -81,8 +81,9 @@ def squared_lengths(rows: Block) -> torch.Tensor:
     return torch.linalg.vector_norm(rows, dim=1).square_()
 
 
-def add_inner_products(sums: torch.Tensor, left: Block, right: Block) -> None:
-    """Add `left @ right.T` to `sums`."""
+def add_inner_products(sums: torch.Tensor, left: Block, right: Block, sign: int = 1) -> None:
+    """Add `sign * left @ right.T` to `sums`."""
+    left = left if sign > 0 else -left.to(sums.dtype)
     if isinstance(left, Int8Block) and isinstance(right, Int8Block) and _is_worth_int8(left):
         for part in spans(len(right), _INT8_TILE_ROWS):
             products = torch._int_mm(left.levels, right.levels[part].T).float()
@@ -104,10 +105,10 @@ def _is_worth_int8(rows: Int8Block) -> bool:
     return rows.shape[1] >= _FEWEST_INT8_COLUMNS and has_fast_int8(rows.device)
 
 
-def add_lower_gram(gram: torch.Tensor, rows: Block) -> None:
+def add_lower_gram(gram: torch.Tensor, rows: Block, sign: int = 1) -> None:
     """Add `rows @ rows.T` to the lower triangle of `gram`, since torch has no symmetric product."""
     for band in spans(len(rows), _BAND_ROWS):
-        add_inner_products(gram[band, : band.stop], rows[band], rows[: band.stop])
+        add_inner_products(gram[band, : band.stop], rows[band], rows[: band.stop], sign)
 
 
 def mirror_lower(gram: torch.Tensor) -> None:

@@ -55,12 +55,22 @@ MIGRATIONS = (
     Added(
         3,
         _ONE_STEP,
-        {"pretrained": None},
+        {"pretrained": None, "nuisances": None, "outliers": "compress"},
         {
             "pretrained_estimator_": None,
+            "nuisances_": (),
+            "outliers_": "compress",
             "member_weights_": lambda _: {"random": 1.0},
             **_of_estimator("calibration_"),
         },
+    ),
+    Added(3, _BOOSTED, {"nuisances": None}, {"nuisances_": (), "nuisance_pairs_": None}),
+    Added(3, ("ZCATransformer", "MyrtleRandomFeatures"), {"outliers": "compress"}, {}),
+    Added(
+        3,
+        ("BoostedExpmKernelClassifier", "ConvKernelClassifier"),
+        {},
+        {"class_offsets_": 0.0, "n_held_out_": None},
     ),
     Added(3, ("ConvKernelClassifier",), {}, _of_estimator("classes_", "multilabel_dtype_")),
     Added(3, ("ConvKernelRegressor",), {}, _of_estimator("target_shape_")),

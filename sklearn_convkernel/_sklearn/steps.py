@@ -125,6 +125,16 @@ def parameters_of(step: Any) -> dict[str, Any]:
     return step.get_params() if hasattr(step, "get_params") else {}
 
 
+def image_layout(*steps: Any) -> tuple[Any, str]:
+    """The first `image_shape` and `data_format` that any of the steps, or of their parts, sets."""
+    found: dict[str, Any] = {}
+    for step in map(unfrozen, steps):
+        for name, value in (getattr(step, "__dict__", {}) | parameters_of(step)).items():
+            if value is not None and not (isinstance(value, str) and value == "auto"):
+                found.setdefault(name.rpartition("__")[2], value)
+    return found.get("image_shape"), found.get("data_format", "auto")
+
+
 def checked_kernel(function: Callable[..., Any]) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     def call(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         with callers_precision():

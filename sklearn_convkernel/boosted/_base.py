@@ -23,6 +23,8 @@ from ._parameters import BoostedParameters
 from ._predictor import Members, Predictor
 from ._warm_start import Earlier, earlier_fit, summary
 
+_CALIBRATED = "calibration_", "class_offsets_", "n_held_out_"
+
 
 class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
     @property
@@ -39,7 +41,7 @@ class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
 
     @property
     def intercept_(self) -> np.ndarray:
-        return self._shape_like_targets(self.intercept_path_)[-1]
+        return self._shape_like_targets(self._members()[0][1].intercepts)[-1]
 
     @property
     def int8_features_(self) -> bool:
@@ -106,9 +108,11 @@ class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
         if earlier:
             self.data_summary_["rows"] = earlier.seen_rows
         if not earlier or (earlier.recalibrates and tuning.held_out):
-            self.calibration_ = self._calibrate(data, tuning.held_out, predictor.usual_features)
+            self._calibrate(data, tuning.held_out, predictor.usual_features)
         else:
-            self.calibration_ = previous.calibration_
+            self.__dict__.update(
+                {name: at for name, at in vars(previous).items() if name in _CALIBRATED}
+            )
         return tuning
 
     def _journal(self, data: TrainingSet, earlier: Earlier | None, seed: int) -> Journal:
@@ -129,6 +133,7 @@ class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
         if not design.has_user_kernel:
             self.gamma_ = design.gamma
         self.int8_origin_ = design.int8_origin
+        self.nuisances_, self.nuisance_pairs_ = design.nuisances, design.pairs
         self.solver_ = "primal" if predictor.is_primal else "dual"
         self.coef_path_, self.intercept_path_ = predictor.path, predictor.intercepts
         if predictor.training is not None:
@@ -139,11 +144,12 @@ class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
         has_tasks = isinstance(self.flow_time, str) and not is_classifier(self) and n_outputs > 1
         self.flow_time_ = np.full(n_outputs, time) if has_tasks or np.ndim(time) else time
 
-    def _members(self) -> Members:
+    def _predictors(self) -> Members:
         check_is_fitted(self)
         steps = self.preprocess_, self.features_, self.kernel_
         kernel = self.degree_, self.coef0_, getattr(self, "gamma_", 1.0)
-        design = Design(self._resources(), *steps, *kernel, self.channels_, self.int8_origin_)
+        fitted = self.int8_origin_, self.nuisances_, self.nuisance_pairs_
+        design = Design(self._resources(), *steps, *kernel, self.channels_, *fitted)
         model = self.solver_ == "primal", self.coef_path_, self.intercept_path_
         usual = self.calibration_["usual_features"] if isinstance(self.calibration_, dict) else None
         return [(1, Predictor(design, *model, getattr(self, "X_fit_", None), usual, self._cache))]

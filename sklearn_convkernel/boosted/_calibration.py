@@ -3,12 +3,15 @@
 A class's logit is `a * score + b * log(softplus(score))`. The first term is temperature scaling,
 which suits well-separated classes. The second reads (score + 1) / 2 as the probability that least
 squares estimates, which suits overlapping and rare ones. One increasing link serves all classes,
-so the most probable class is the predicted one.
+so the most probable class is the predicted one. Least squares can leave all the scores of a rare
+class too low, so a class whose held-out scores show that first gets an offset.
 """
+
+import math
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import log_softmax
+from scipy.special import log_expit, log_softmax
 
 # The width of the softplus, in probability.
 _SOFTNESS = 0.05
@@ -17,27 +20,73 @@ _PLAIN_LINK = np.array([1e-3, 1.0])
 _LEAST_SLOPE, _MOST_SLOPE = 1e-3, 1e3
 # Pulls the link towards the plain one, as strongly as a small part of one sample.
 _PRIOR_WEIGHT = 0.01
+# The log likelihood that the offset of one class must gain. Among many, chance alone gives more.
+_LEAST_GAIN = 3
 
 
-def fit_link(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The (a, b) of least log loss, for scores and targets of +-1 (samples, ..., alternatives)."""
-    if not weights.any():
-        return _PLAIN_LINK.copy()
-    n_samples = np.count_nonzero(weights)
-    shares = np.reshape(weights / weights.sum(), (-1,) + (1,) * (scores.ndim - 1))
-    shares = shares * scores.shape[-1] / scores[0].size
+def calibrate(
+    outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, are_labels: bool, may_shift: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The link (a, b) and each column's offset, of least log loss for held-out targets of +-1.
+
+    Columns that `are_labels` are each set against their negative, and others against each other.
+    """
+    n_columns, n_samples = outputs.shape[1], np.count_nonzero(weights)
+    if not n_samples:
+        return _PLAIN_LINK.copy(), np.zeros(n_columns)
+    spread = against_the_rest if are_labels else np.asarray
+    signs = spread(targets)
+    shares = np.reshape(weights / weights.sum(), (-1,) + (1,) * (signs.ndim - 1))
+    shares = shares * signs.shape[-1] / signs[0].size
     # As in Platt's scaling, n right answers show an error rate of about 1 / n, and not of none.
-    smoothing = 1 / (n_samples + 2)
-    truth = np.where(targets > 0, 1 - smoothing, smoothing / (scores.shape[-1] - 1))
-    terms, prior = _terms(scores), _PRIOR_WEIGHT / n_samples
+    smoothing, prior = 1 / (n_samples + 2), _PRIOR_WEIGHT / n_samples
+    truth = np.where(signs > 0, 1 - smoothing, smoothing / (signs.shape[-1] - 1))
+    start = np.append(_PLAIN_LINK, np.zeros(n_columns))
 
-    def loss(link: np.ndarray) -> tuple[float, np.ndarray]:
-        logs, shift = log_softmax(terms @ link, axis=-1), link - _PLAIN_LINK
-        gradient = np.tensordot(shares * (np.exp(logs) - truth), terms, scores.ndim)
-        return prior * shift @ shift - np.sum(shares * truth * logs), gradient + 2 * prior * shift
+    def evaluate(point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """The loss, its gradient, and the standard error of that gradient for each offset."""
+        terms = _terms(scores := spread(outputs + point[2:]))
+        logs, shift = log_softmax(terms @ point[:2], axis=-1), point - start
+        errors = shares * ((chances := np.exp(logs)) - truth)
+        slopes = point[0] + point[1] * _log_slopes(scores, terms[..., 1])
+        if are_labels:
+            slopes, own = slopes.sum(axis=-1), (errors[..., 1], shares[..., 0], chances[..., 1])
+        else:
+            own = errors, shares, chances
+        by_offset = (own[0] * slopes).sum(axis=0)
+        noise = np.sqrt(((own[1] * slopes) ** 2 * own[2] * (1 - own[2])).sum(axis=0))
+        gradient = np.append(np.tensordot(errors, terms, signs.ndim), by_offset)
+        return (
+            prior * shift @ shift - np.sum(shares * truth * logs),
+            gradient + 2 * prior * shift,
+            noise,
+        )
 
-    bounds = [(_LEAST_SLOPE, _MOST_SLOPE), (0, _MOST_SLOPE)]
-    return minimize(loss, _PLAIN_LINK, jac=True, bounds=bounds, method="L-BFGS-B").x
+    def best(point: np.ndarray, reaches: np.ndarray) -> np.ndarray:
+        bounds = [
+            (_LEAST_SLOPE, _MOST_SLOPE),
+            (0, _MOST_SLOPE),
+            *zip(-reaches, reaches, strict=True),
+        ]
+        return minimize(
+            lambda at: evaluate(at)[:2], point, jac=True, bounds=bounds, method="L-BFGS-B"
+        ).x
+
+    # The class whose offset has the steepest gradient is tried next. A rare class's gradient is
+    # mirrored in that of the class that it is taken for, so one failure does not end the search.
+    point, n_failures = best(start, np.zeros(n_columns)), 0
+    is_tried = np.full(n_columns, not may_shift)
+    n_independent = weights.sum() ** 2 / (weights @ weights) * signs[0].size / signs.shape[-1]
+    while n_failures < 2 and not is_tried.all():
+        loss, gradient, noise = evaluate(point)
+        column = np.where(is_tried, -1, abs(gradient[2:]) / (noise + prior**2)).argmax()
+        is_tried[column], is_free = True, (point[2:] != 0) | (np.arange(n_columns) == column)
+        shifted = best(point, is_free * (1.0 if are_labels else 2.0))
+        if n_independent * (loss - evaluate(shifted)[0]) > _LEAST_GAIN + math.log(n_columns):
+            point = shifted
+        else:
+            n_failures += 1
+    return point[:2], point[2:]
 
 
 def log_probabilities(scores: np.ndarray, link: np.ndarray) -> np.ndarray:
@@ -55,6 +104,12 @@ def with_top(values: np.ndarray, top: np.ndarray, dtype: np.dtype) -> np.ndarray
     highest = np.take_along_axis(values, top[..., None], axis=-1)
     is_before = np.arange(values.shape[-1]) < top[..., None]
     return np.where(is_before, np.minimum(values, np.nextafter(highest, -np.inf)), values)
+
+
+def _log_slopes(scores: np.ndarray, logs: np.ndarray) -> np.ndarray:
+    """The derivative of the second term, whose values are `logs`."""
+    bent = (scores + 1) / (2 * _SOFTNESS)
+    return np.exp(log_expit(bent) - logs) / (2 * _SOFTNESS)
 
 
 def _terms(scores: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """From labels to targets, and from outputs to labels and probabilities."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from .._sklearn.inputs import unmasked
 from .._sklearn.parameters import check_choice, check_number
 from ..training._copies import row_ids
 from ..training._set import HeldOut, TrainingSet
-from ._calibration import against_the_rest, fit_link, log_probabilities, with_top
+from ._calibration import against_the_rest, calibrate, log_probabilities, with_top
 from ._heat_maps import Choose
 from ._learner import Learner
 
@@ -145,13 +146,22 @@ class Classification(ClassifierMixin, Learner):
         chosen = np.broadcast_to([*map(codes.index, labels.ravel().tolist())], n_samples)
         return lambda rows, _: weights[chosen[rows], None], 1
 
-    def _calibrate(self, data: TrainingSet, held_out: HeldOut | None, _: Any) -> np.ndarray:
+    def _calibrate(self, data: TrainingSet, held_out: HeldOut | None, _: Any) -> None:
         rows, outputs = held_out or (np.arange(0), data.targets[:0])
-        scores, targets = map(self._alternatives, (outputs, data.targets[rows]))
-        return fit_link(scores, targets, data.calibration_weights()[rows])
+        are_labels = bool(self.multilabel_dtype_) or outputs.shape[1] == 1
+        known = outputs, data.targets[rows], data.calibration_weights()[rows]
+        self.n_held_out_ = len(np.unique(rows))
+        may_shift = getattr(self, "fit_intercept", True)
+        self.calibration_, self.class_offsets_ = calibrate(*known, are_labels, may_shift)
 
     def _probabilities(self, X: Any, from_logs: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         scores = self._alternatives(self._outputs(X)[:, 0])
+        if self.n_held_out_ == 0:
+            warnings.warn(
+                "No training sample could be held out, so these probabilities are not calibrated "
+                "and say little. Fit on at least two samples of each class, from several groups.",
+                stacklevel=3,
+            )
         values = from_logs(log_probabilities(scores, self.calibration_))
         values = with_top(values, scores.argmax(axis=-1), scores.dtype)
         return values[..., 1] if self.multilabel_dtype_ else values

@@ -33,6 +33,12 @@ class BoostedExpmKernelClassifier(Classification, BaseBoostedExpm):
         Fitted and applied last. For a `FeatureSource`, such as `MyrtleRandomFeatures`, the
         matrix of features need never exist. Both transformers are cloned, and follow this
         estimator's `random_state`, `device`, `n_jobs` and `verbose` unless they set their own.
+    nuisances : list, "auto" or None, default=None
+        Changes of an image to which the model should not respond: any of "focus", "exposure",
+        "noise", "colour", "geometry" and "compression", and functions of one float image
+        `(channels, height, width)`. They act on the raw pixels of a few hundred training images.
+        "auto" takes each named kind unless held-out samples show that it carries the label.
+        It needs the kernel "linear", "rbf" or "poly".
     kernel : str or callable, default="linear"
         "linear", "rbf", "laplacian" or "poly", on the flattened output of the steps above;
         a `MyrtleKernel`, of which a clone is fitted; a function `kernel(X, Y)` that returns a Gram
@@ -95,6 +101,11 @@ class BoostedExpmKernelClassifier(Classification, BaseBoostedExpm):
         The dtype of a multi-label `y`, and of the predictions.
     calibration_ : ndarray of shape (2,)
         The weights of the link from outputs to probabilities.
+    class_offsets_ : ndarray of shape (n_outputs,)
+        What is added to the outputs of classes, such as rare ones, that held-out samples show to
+        be too low or high. It is part of `intercept_`, and not of `intercept_path_`.
+    n_held_out_ : int
+        The number of distinct samples on which both were learned.
     coef_ : ndarray of shape (n_outputs, n_features)
         The coefficients of a primal model. There is an output per class, or one for two classes.
     dual_coef_ : ndarray of shape (n_samples, n_outputs)
@@ -114,6 +125,10 @@ class BoostedExpmKernelClassifier(Classification, BaseBoostedExpm):
         helps, and follows accuracy with far less noise. Empty if nothing was held out for it.
     flow_time_ : float
         The flow time that was used.
+    nuisances_ : tuple
+        The kinds of nuisance that are penalised.
+    nuisance_pairs_ : dict or None
+        For a dual model, the preprocessed images "before" and "after" their change.
     solver_ : str
         The kind of model, "primal" or "dual".
     kernel_ : str or callable

@@ -88,12 +88,15 @@ def _linearize(
     training = predictor.training_features()
     origin = 0 if training.origin is None else to_tensor(training.origin, device, training.dtype)
     centred = features.to(torch_dtype(training.dtype)) - origin
+    # The kernel's sums are bilinear, so a penalty may act on the new features alone.
+    penalised = training.penalised(centred.T.clone()).T
     sums, squares = training.zeros(len(features), len(training)), training.zeros(len(training))
-    for columns, block in training.blocks(slice(None)):
-        own = centred[:, columns]
-        add_inner_products(sums, Int8Block.of(own, 0 * own[0]) if training.int8 else own, block)
-        squares += squared_lengths(block)
-    leaves = sums.requires_grad_(), centred.square().sum(dim=1).requires_grad_()
+    for columns, block in training.signed_blocks(slice(None)):
+        squares += squared_lengths(block) * (1 if columns else -1)
+        if columns:
+            own = penalised[:, columns]
+            add_inner_products(sums, Int8Block.of(own, 0 * own[0]) if training.int8 else own, block)
+    leaves = sums.requires_grad_(), (centred * penalised).sum(dim=1).requires_grad_()
     settings = design.kernel, design.gamma, design.degree, design.coef0
     outputs = kernel_from_sums(sums.clone(), leaves[1], squares, *settings).double() @ coefficients
 
@@ -102,7 +105,8 @@ def _linearize(
             outputs, leaves, weights, retain_graph=True, materialize_grads=True
         )
         gradient = 2 * by_square * centred.T
-        return training.multiply_transposed(np.arange(len(training)), by_sum.T.double(), gradient).T
+        training.multiply_transposed(np.arange(len(training)), by_sum.T.double(), gradient)
+        return training.penalised(gradient).T
 
     return to_numpy(outputs) + intercept, gradient_of
 

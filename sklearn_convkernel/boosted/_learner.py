@@ -1,6 +1,7 @@
 """What the boosted and the one-step estimators share, above their members and any solver."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,12 +31,12 @@ class Learner(VersionedEstimator):
     __metadata_request__fit: ClassVar = {"groups": True}
 
     # From the estimator: its fitted members, and the validated samples of a call.
-    _members: Callable[[], Members]
+    _predictors: Callable[[], Members]
     _read: Callable[[Any], np.ndarray]
     # From the kind of task.
     _validate_targets: Callable[[Any], np.ndarray]
     _coded: Callable[[TrainingSet], TrainingSet]
-    _calibrate: Callable[[TrainingSet, HeldOut | None, Any], Any]
+    _calibrate: Callable[[TrainingSet, HeldOut | None, Any], None]
 
     def explain(self, X: Any, target: Any = None) -> np.ndarray:
         """Heat maps: how much each pixel adds to a class's score or to a predicted target.
@@ -78,6 +79,11 @@ class Learner(VersionedEstimator):
         members = self._members()
         is_flat = members[0][1].intercepts.shape[1] == 1 and not getattr(self, "target_shape_", ())
         return ExportedModel(members, is_flat).eval()
+
+    def _members(self) -> Members:
+        """With a classifier's offsets in each, which is right since their weights sum to 1."""
+        members, offsets = self._predictors(), getattr(self, "class_offsets_", 0)
+        return [(w, replace(at, intercepts=at.intercepts + offsets)) for w, at in members]
 
     def _resources(self) -> dict[str, Any]:
         return {"device": self.device, "n_jobs": self.n_jobs, "verbose": self.verbose}

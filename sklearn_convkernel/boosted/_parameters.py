@@ -22,6 +22,7 @@ from .._sklearn.steps import affects_result, parameters_of
 from ..design._design import Design
 from ..design._plan import Job
 from ..design._sources import FeatureSource
+from ..nuisances._pairs import check_nuisances
 from ..solvers._batch_flow import as_flow_time
 from ..solvers._rounds import Schedule, plan_batches
 from ..training._splits import check_cv_parameter
@@ -35,6 +36,7 @@ class BoostedParameters(VersionedEstimator):
     preprocess: Any = None
     augment: Callable[..., Any] | None = None
     features: Any = None
+    nuisances: Any = None
     kernel: Any = "linear"
     gamma: float | str = "scale"
     degree: int = 3
@@ -102,6 +104,8 @@ class BoostedParameters(VersionedEstimator):
         check_choice("warm_start", self.warm_start, (True, False))
         if self.solver == "primal" and self.kernel != "linear":
             raise ValueError("solver='primal' needs kernel='linear'. Use solver='auto'.")
+        if check_nuisances(self.nuisances) and self.kernel not in ("linear", "rbf", "poly"):
+            raise ValueError("nuisances needs the kernel 'linear', 'rbf' or 'poly'.")
         if self.augment is not None:
             if isinstance(self.augment, type) or not callable(self.augment):
                 raise ValueError(
@@ -147,8 +151,9 @@ class BoostedParameters(VersionedEstimator):
         kernel = self.kernel, self.degree, self.coef0, self.gamma
         design = Design(self._resources(), self.preprocess, self.features, *kernel, channels)
         kind = schedule.has_rounds, design.kernel_kind, self.solver, augments
-        job, folder = Job(n_rows, 1, n_outputs, count, size, *kind), self.checkpoint_dir
-        return Settings(design, schedule, job, self.augment, self.fit_intercept, folder)
+        job = Job(n_rows, 1, n_outputs, count, size, *kind, is_penalised=bool(self.nuisances))
+        changes = self.augment, self.nuisances
+        return Settings(design, schedule, job, *changes, self.fit_intercept, self.checkpoint_dir)
 
     def _describe_parameters(self) -> dict[str, str]:
         """The parameters that affect the model, nested ones too, as reproducible text."""

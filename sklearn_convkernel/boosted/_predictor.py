@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._pixels.channels_mixin import trusted_pixels
 from .._runtime.device import to_numpy, to_tensor
 from .._runtime.lazy import Samples
 from .._runtime.memory import HOST, fits_with_room, spans
@@ -14,6 +15,7 @@ from .._sklearn.formats import Cache
 from ..design._design import Design
 from ..design._feature_matrix import FeatureMatrix
 from ..design._kernels import Kernel, StoredKernel, multiply
+from ..design._penalty import from_pairs
 from ._uncertainty import widening
 
 LAST_ROUND = slice(-1, None)
@@ -81,8 +83,8 @@ class Predictor:
         if rounds == LAST_ROUND and "coefficients" in self.cache:
             return self.cache["coefficients"]
         features = self.design.training_features(self.training, bool(self.intercepts.any()))
-        with full_precision(features.device):
-            coefficients = features.primal(self.path[:, rounds])
+        with full_precision(features.device), trusted_pixels():
+            coefficients = from_pairs(features, self.design.pairs).primal(self.path[:, rounds])
         if rounds == LAST_ROUND:
             self.cache["coefficients"] = coefficients
         return coefficients
@@ -102,10 +104,10 @@ class Predictor:
         if "training" not in self.cache:
             features = self.design.training_features(self.training, has_intercept=True)
             n_bytes = len(features) * features.n_columns * features.itemsize
-            if features.is_computed and fits_with_room(n_bytes, HOST):
-                with full_precision(features.device):
+            with full_precision(features.device), trusted_pixels():
+                if features.is_computed and fits_with_room(n_bytes, HOST):
                     features = features.keep(HOST)
-            self.remember(features)
+                self.remember(from_pairs(features, self.design.pairs))
         # The settings may have changed since.
         source, verbose = self.design.source, self.design.settings["verbose"]
         device = self.design.device

@@ -12,7 +12,7 @@ from .._sklearn.inputs import unmasked
 from ..training._set import HeldOut, TrainingSet
 from ._learner import Learner, rounded
 from ._predictor import LAST_ROUND
-from ._uncertainty import held_out_errors
+from ._uncertainty import error_bars, fit_error_bars
 
 
 class Regression(MultiOutputMixin, RegressorMixin, Learner):
@@ -23,9 +23,9 @@ class Regression(MultiOutputMixin, RegressorMixin, Learner):
         ----------
         X : array-like of shape (n_samples, ...)
         return_std : bool, default=False
-            Also return the standard deviation of each prediction's error. It is that of the
-            held-out samples, and grows for a sample whose features are far from the training
-            samples'. A callable or precomputed kernel gives the same for all samples.
+            Also return the standard deviation of each prediction's error. It is that of held-out
+            samples with like predictions, and grows for a prediction outside the training targets'
+            range, or a sample whose features are far from the training samples'.
 
         Returns
         -------
@@ -42,7 +42,7 @@ class Regression(MultiOutputMixin, RegressorMixin, Learner):
             own_outputs, widening = member.outputs_and_widening(samples)
             outputs, factors = outputs + weight * own_outputs, factors + weight * widening[:, None]
         mean = rounded(outputs, members, float_dtype(samples), LAST_ROUND)[:, 0]
-        std = (factors * self.calibration_["errors"]).astype(mean.dtype)
+        std = error_bars(self.calibration_, outputs[:, 0], factors).astype(mean.dtype)
         return self._shape_like_targets(mean), self._shape_like_targets(std)
 
     def _validate_targets(self, y: Any) -> np.ndarray:
@@ -53,8 +53,8 @@ class Regression(MultiOutputMixin, RegressorMixin, Learner):
     def _coded(self, data: TrainingSet) -> TrainingSet:
         return replace(data, targets=data.y.reshape(len(data), -1), weights=data.sample_weights)
 
-    def _calibrate(self, data: TrainingSet, held_out: HeldOut | None, usual: Any) -> dict[str, Any]:
-        return {"errors": held_out_errors(data, held_out), "usual_features": usual}
+    def _calibrate(self, data: TrainingSet, held_out: HeldOut | None, usual: Any) -> None:
+        self.calibration_ = fit_error_bars(data, held_out) | {"usual_features": usual}
 
     def _shape_like_targets(self, columns: np.ndarray) -> np.ndarray:
         return columns if self.target_shape_ else columns[:, 0]

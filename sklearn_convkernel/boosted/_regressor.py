@@ -34,6 +34,12 @@ class BoostedExpmKernelRegressor(Regression, BaseBoostedExpm):
         Fitted and applied last. For a `FeatureSource`, such as `MyrtleRandomFeatures`, the
         matrix of features need never exist. Both transformers are cloned, and follow this
         estimator's `random_state`, `device`, `n_jobs` and `verbose` unless they set their own.
+    nuisances : list, "auto" or None, default=None
+        Changes of an image to which the model should not respond: any of "focus", "exposure",
+        "noise", "colour", "geometry" and "compression", and functions of one float image
+        `(channels, height, width)`. They act on the raw pixels of a few hundred training images.
+        "auto" takes each named kind unless held-out samples show that it carries the label.
+        It needs the kernel "linear", "rbf" or "poly".
     kernel : str or callable, default="linear"
         "linear", "rbf", "laplacian" or "poly", on the flattened output of the steps above;
         a `MyrtleKernel`, of which a clone is fitted; a function `kernel(X, Y)` that returns a Gram
@@ -106,8 +112,12 @@ class BoostedExpmKernelRegressor(Regression, BaseBoostedExpm):
     flow_time_ : float or ndarray of shape (n_outputs,)
         The flow time that was used. With several targets, "auto" gives one for each.
     calibration_ : dict
-        For `return_std`: each target's held-out root mean square error as "errors", and where the
-        training samples' features lie as "usual_features".
+        For `return_std`: each target's held-out root mean square "errors", their "curves" along
+        the predictions, its "range", and where the training features lie as "usual_features".
+    nuisances_ : tuple
+        The kinds of nuisance that are penalised.
+    nuisance_pairs_ : dict or None
+        For a dual model, the preprocessed images "before" and "after" their change.
     solver_ : str
         The kind of model, "primal" or "dual".
     kernel_ : str or callable

@@ -12,17 +12,47 @@ from ..training._set import HeldOut, TrainingSet
 _MOST_REFERENCE_ROWS = 128
 # The error bars widen past the distance that this share of the training samples stay within.
 _USUAL_SHARE = 0.9
+# The held-out errors are measured in up to this many ranges of the predictions, of so many rows.
+_MOST_RANGES, _ROWS_PER_RANGE = 8, 100
 
 
-def held_out_errors(data: TrainingSet, held_out: HeldOut | None) -> np.ndarray:
-    """The root mean square error of each target; with nothing held out, the targets' own spread."""
-    rows, outputs = held_out or (slice(None), data.targets.mean(axis=0))
-    residuals = data.targets[rows] - outputs
+def fit_error_bars(data: TrainingSet, held_out: HeldOut | None) -> dict[str, Any]:
+    """Each target's held-out "errors", their "curves" along the predictions, and its "range".
+
+    With nothing held out, the errors are the targets' own spread.
+    """
+    rows, outputs = held_out or (slice(None), data.targets.mean(axis=0, keepdims=True))
+    residuals, weights = data.targets[rows] - outputs, data.calibration_weights()[rows]
     # In units of the largest, the squares cannot overflow.
     unit = np.abs(residuals).max(axis=0).clip(min=np.finfo(float).tiny)
-    return unit * np.sqrt(
-        np.average(np.square(residuals / unit), 0, data.calibration_weights()[rows])
-    )
+    squares = np.square(residuals / unit)
+    errors = unit * np.sqrt(np.average(squares, 0, weights))
+    limits = np.stack([data.targets.min(axis=0), data.targets.max(axis=0)])
+    if (n_ranges := min(_MOST_RANGES, len(outputs) // _ROWS_PER_RANGE)) < 2:
+        return {"errors": errors, "range": limits}
+    curves = np.empty((len(unit), 2, n_ranges))
+    for column, curve in enumerate(curves):
+        for index, part in enumerate(np.array_split(outputs[:, column].argsort(), n_ranges)):
+            own, shares = squares[part, column], weights[part]
+            # Skewed errors need more than their mean square for 1.645 deviations to cover 90%.
+            ninetieth = np.quantile(own, 0.9, weights=shares, method="inverted_cdf") / 1.645**2
+            spread = unit[column] * np.sqrt(max(np.average(own, weights=shares), ninetieth))
+            curve[:, index] = outputs[part, column].mean(), spread
+    return {"errors": errors, "range": limits, "curves": curves}
+
+
+def error_bars(fitted: dict[str, Any], predictions: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """The usual error of such predictions, with the parts for unlike features and extrapolation."""
+    errors, (low, high) = fitted["errors"], fitted.get("range", (-np.inf, np.inf))
+    # The prediction for an unlike sample does not say which errors to expect, so it gets the worst.
+    worst = fitted["curves"][:, 1].max(axis=1) if "curves" in fitted else errors
+    unlike = worst * np.sqrt(np.maximum(0, factors**2 - 1))
+    # A prediction beyond the training targets may be wrong by as much as it has gone beyond them.
+    beyond = predictions - predictions.clip(low, high)
+    if "curves" in fitted:
+        pairs = zip(predictions.T, fitted["curves"], strict=True)
+        errors = np.column_stack([np.interp(column, *curve) for column, curve in pairs])
+    return np.hypot(errors, np.hypot(unlike, beyond))
 
 
 def usual_features(features: FeatureMatrix) -> dict[str, Any]:

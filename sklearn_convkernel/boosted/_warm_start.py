@@ -25,7 +25,7 @@ from ._predictor import Predictor
 from ._workspace import Settings, build
 
 # A change to one of these would change the meaning of the existing coefficients.
-_FIXED = (*STEPS, "gamma", "degree", "coef0", "solver", "fit_intercept")
+_FIXED = (*STEPS, "nuisances", "gamma", "degree", "coef0", "solver", "fit_intercept")
 _WAY_OUT = "Set warm_start=False to begin again."
 _MOST_CHECKED_ROWS = 2000
 # A model with a lower held-out score is too weak to tell whether its features have changed.
@@ -63,7 +63,7 @@ class Earlier(NamedTuple):
         rate = given.learning_rate * (self.share if given.early_stopping else 1)
         time = given.flow_time or self.flow_time
         schedule = replace(given, learning_rate=rate, flow_time=time, n_earlier=n_earlier)
-        return replace(settings, job=job, schedule=schedule)
+        return replace(settings, job=job, schedule=schedule, nuisances=old.design.nuisances)
 
     def extend(
         self, settings: Settings, data: TrainingSet, journal: Journal
@@ -134,7 +134,7 @@ def earlier_fit(model: Any, previous: Any, data: TrainingSet, given_X: Any) -> E
         return None
     _check_continues(model, previous, given_X)
     _renew_step_settings(previous)
-    [(_, predictor)] = previous._members()
+    [(_, predictor)] = previous._predictors()
     may_be_redrawn = data.X.ndim == 2 and (is_new.any() or not previous.data_summary_)
     if may_be_redrawn and _has_lost_its_features(previous, predictor, data):
         same_y = bool(previous.data_summary_) and before["y"] == now["y"]

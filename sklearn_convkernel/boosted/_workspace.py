@@ -19,6 +19,7 @@ from ..design._kernels import Kernel, StoredKernel, check_gram, scale_gamma
 from ..design._plan import Job, Plan, plan_fit
 from ..design._spaces import DualSpace, PrimalSpace
 from ..design._triangle import TriangleSpace
+from ..nuisances._penalising import penalise
 from ..solvers._batches import BatchSolver, RemoteBatchSolver
 from ..solvers._problem import Problem
 from ..solvers._rounds import Schedule
@@ -35,6 +36,7 @@ class Settings:
     schedule: Schedule
     job: Job
     augment: Any
+    nuisances: Any
     fit_intercept: bool
     checkpoint_dir: Any
 
@@ -106,6 +108,8 @@ def build(
         features = features.keep(features.device if plan.features == "device" else HOST)
     gamma = scale_gamma(design.kernel, features) if design.gamma == "scale" else float(design.gamma)
     design = replace(design, gamma=gamma, int8_origin=features.origin if plan.int8 else None)
+    is_dual = not plan.most_primal_rounds
+    design, features = penalise(design, features, data, settings.nuisances, is_dual)
     work, seed = Workspace(design, plan, samples, features), data.seed
     if plan.space == "dual":
         named = design.named_kernel(features, features)

@@ -13,7 +13,7 @@ from .._runtime.generators import borrowed_generators, seed_generators
 from .._runtime.memory import HOST, require_memory
 from .._runtime.precision import callers_precision
 from .._sklearn.inputs import from_containers
-from .._sklearn.steps import parameters_of
+from .._sklearn.steps import image_layout
 
 # Clipping is reported once it shows in this share of a batch's images, each with this share of
 # its values well outside 0 to 1. A crop of a dark corner can look like it now and then.
@@ -30,14 +30,11 @@ class Augmenter:
     image_shape: Sequence[int] | None
     data_format: str
     may_crop: bool
+    name: str = "augment"
 
     @classmethod
     def before(cls, features: Any, function: Callable[[torch.Tensor], Any], seed: int) -> Self:
-        """Reads the samples as `features` do, or the first of their steps that reads images."""
-        parameters = parameters_of(features)
-        settings = {name.rpartition("__")[2]: value for name, value in reversed(parameters.items())}
-        layout = settings.get("image_shape"), settings.get("data_format", "auto")
-        return cls(function, seed, *layout, hasattr(features, "for_shape"))
+        return cls(function, seed, *image_layout(features), hasattr(features, "for_shape"))
 
     def __call__(self, samples: np.ndarray, rows: np.ndarray, round_index: int) -> np.ndarray:
         """Augment the training `rows`. The draw depends on the row and the round alone."""
@@ -58,7 +55,7 @@ class Augmenter:
                     result = np.empty((len(images), *changed.shape), images.dtype)
                 if changed.shape != result.shape[1:]:
                     raise ValueError(
-                        f"augment must return images of one shape; got {result.shape[1:]} and "
+                        f"{self.name} must return images of one shape; got {result.shape[1:]} and "
                         f"{changed.shape}. Crop to a fixed size. Only MyrtleRandomFeatures, or "
                         "other features= with for_shape, take another size than that of X."
                     )
@@ -66,10 +63,9 @@ class Augmenter:
                 result[index] = changed
         if n_clipped >= max(_LEAST_CLIPPED_IMAGES, _CLIPPED_SHARE * len(rows)):
             raise ValueError(
-                "augment forced pixels into the range 0 to 1, as torchvision's colour transforms "
-                "do, so the training images no longer resemble those to be predicted. It sees the "
-                "values of X, or what preprocess makes of them. Pass X / 255, and do not whiten "
-                "before such a transform."
+                f"{self.name} forced pixels into the range 0 to 1, as torchvision's colour "
+                "transforms do, so the training images no longer resemble those to be predicted. "
+                "Pass X / 255, and do not whiten before such a transform."
             )
         return np.asarray(result) if self.may_crop else samples
 
@@ -87,11 +83,11 @@ class Augmenter:
         changed = np.asarray(from_containers(self.function(torch.from_numpy(image).contiguous())))
         if changed.ndim != 3 or len(changed) != len(image) or not changed.size:
             raise ValueError(
-                f"augment takes and returns one tensor (channels, height, width). Given shape "
+                f"{self.name} takes and returns one tensor (channels, height, width). Given shape "
                 f"{image.shape}, it returned shape {changed.shape}."
             )
         if not np.isfinite(changed).all():
-            raise ValueError("augment returned NaN or infinity. Whitened pixels can be negative.")
+            raise ValueError(f"{self.name} returned NaN or infinity. Pixels can be negative.")
         return changed
 
 

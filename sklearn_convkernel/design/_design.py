@@ -10,7 +10,7 @@ import torch
 from .._runtime.device import float_dtype, resolve_device
 from .._runtime.lazy import LazyRows, Samples, is_memory_map
 from .._runtime.memory import HOST, own_free_bytes
-from .._sklearn.steps import checked_kernel, unfrozen
+from .._sklearn.steps import checked_kernel, image_layout, unfrozen
 from ..training._set import TrainingSet
 from ._feature_matrix import FeatureMatrix
 from ._kernels import FunctionKernel, NamedKernel
@@ -29,6 +29,7 @@ class Design:
 
     Features are rounded to int8 if there is an `int8_origin`, which is first taken off them.
     `channels` are the statistics by which the owner imputes pixels, if the first step does not.
+    A dual model keeps the `pairs` of samples that define its penalty on `nuisances`.
     """
 
     settings: dict[str, Any]
@@ -40,6 +41,8 @@ class Design:
     gamma: Any
     channels: dict[str, Any] | None
     int8_origin: np.ndarray | None = None
+    nuisances: tuple[Any, ...] = ()
+    pairs: dict[str, Any] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -55,9 +58,7 @@ class Design:
 
     @property
     def image_layout(self) -> tuple[Any, str]:
-        """The `image_shape` and `data_format` by which the last step reads the samples."""
-        reader = self.preprocess if self.features is None else self.features
-        return getattr(reader, "image_shape", None), getattr(reader, "data_format", "auto")
+        return image_layout(self.preprocess, self.features)
 
     @property
     def kernel_kind(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -127,6 +127,18 @@ class FeatureMatrix:
                 columns = slice(columns.stop, columns.stop + values.shape[1])
                 yield columns, self._centred(values, columns)
 
+    def signed_blocks(self, rows: Rows) -> Iterator[tuple[slice | None, Block]]:
+        """The blocks of a kernel. One whose columns are None is a penalty, and is subtracted."""
+        return self.blocks(rows)
+
+    def read(self, rows: Rows, columns: Any) -> Block:
+        """Any one block of kept features."""
+        return cast(KeptFeatures, self.kept).read(rows, columns, self.device)
+
+    def penalised(self, coefficients: torch.Tensor) -> torch.Tensor:
+        """Turn features.T @ alpha, in place, into the coefficients under any penalty."""
+        return coefficients
+
     def dense(self, rows: np.ndarray) -> torch.Tensor:
         blocks = [block.to(torch.float64) for _, block in self.blocks(rows)]
         return torch.cat(blocks, dim=1) if blocks[1:] else blocks[0]
@@ -142,9 +154,9 @@ class FeatureMatrix:
 
     def multiply(self, rows: np.ndarray, coefficients: torch.Tensor) -> torch.Tensor:
         """features[rows] @ coefficients, in float64."""
-        product = coefficients.new_zeros(len(rows), coefficients.shape[1], dtype=torch.float64)
+        product = self.zeros(len(rows), coefficients.shape[1]).double()
         for part, columns, block in self._passes(rows):
-            factor = coefficients[columns].double()
+            factor = coefficients[columns].to(self.device, torch.float64)
             for band, values in float64_bands(block):
                 product[part][band].addmm_(values, factor)
         return product
@@ -173,7 +185,8 @@ class FeatureMatrix:
         )
         coefficients = np.zeros((self.n_columns, n_rounds * n_outputs), dtype)
         alpha = to_tensor(alphas.reshape(n_rows, -1), self.device, np.float64)
-        self.multiply_transposed(np.arange(n_rows), alpha, out=torch.from_numpy(coefficients))
+        out = torch.from_numpy(coefficients)
+        self.penalised(self.multiply_transposed(np.arange(n_rows), alpha, out))
         return coefficients.reshape(-1, n_rounds, n_outputs)
 
     def at_origin(self, path: np.ndarray, is_primal: bool) -> np.ndarray | float:
@@ -181,7 +194,7 @@ class FeatureMatrix:
         if (factor := self.origin) is None:
             return 0.0
         if not is_primal:
-            origin = to_tensor(factor[:, None], self.device, np.float64)
+            origin = self.penalised(to_tensor(factor[:, None], self.device, np.float64).clone())
             factor = from_containers(self.multiply(np.arange(len(self)), origin))[:, 0]
         return np.einsum("f,fro->ro", factor, path, dtype=np.float64)
 

@@ -107,23 +107,22 @@ class NamedKernel:
         training, zeros = self.training_features, self.features.zeros
         sums = zeros(len(rows), columns.stop - columns.start)
         row_squares, column_squares = zeros(sums.shape[0]), zeros(sums.shape[1])
-        rights = training.blocks(columns)
-        for span, left in self.features.blocks(rows):
-            kept = training.kept
-            right = kept.read(columns, span, training.device) if kept else next(rights)[1]
-            self._add(sums, left, right)
+        rights = training.signed_blocks(columns)
+        for span, left in self.features.signed_blocks(rows):
+            right = training.read(columns, span) if training.kept else next(rights)[1]
+            self._add(sums, left, right, sign := 1 if span else -1)
             if self.name == "rbf":
-                row_squares += squared_lengths(left)
-                column_squares += squared_lengths(right)
+                row_squares += sign * squared_lengths(left)
+                column_squares += sign * squared_lengths(right)
         return self._finish(sums, row_squares, column_squares)
 
     def gram(self, rows: np.ndarray) -> torch.Tensor:
         sums = self.features.zeros(len(rows), len(rows))
-        for block in self._blocks(rows):
+        for block, sign in self._blocks(rows):
             if self.name == "laplacian":
                 _add_l1_distances(sums, block, block)
             else:
-                add_lower_gram(sums, block)
+                add_lower_gram(sums, block, sign)
         mirror_lower(sums)
         squares = sums.diagonal().clone()
         return self._finish(sums, squares, squares)
@@ -131,23 +130,25 @@ class NamedKernel:
     def lower_strips(self, bands: Sequence[slice]) -> list[torch.Tensor]:
         """K[band, : band.stop] for each of the bands of rows that make up the training samples."""
         strips = [(band, self.features.zeros(band.stop - band.start, band.stop)) for band in bands]
-        for block in self._blocks(np.arange(len(self.features))):
+        for block, sign in self._blocks(np.arange(len(self.features))):
             for band, sums in strips:
-                self._add(sums, block[band], block[: band.stop])
+                self._add(sums, block[band], block[: band.stop], sign)
         squares = torch.cat([sums.diagonal(band.start) for band, sums in strips])
         return [self._finish(sums, squares[band], squares[: band.stop]) for band, sums in strips]
 
-    def _add(self, sums: torch.Tensor, left: Block, right: Block) -> None:
-        (_add_l1_distances if self.name == "laplacian" else add_inner_products)(sums, left, right)
+    def _add(self, sums: torch.Tensor, left: Block, right: Block, sign: int) -> None:
+        if self.name == "laplacian":
+            return _add_l1_distances(sums, left, right)
+        return add_inner_products(sums, left, right, sign)
 
-    def _blocks(self, rows: np.ndarray) -> Iterator[Block]:
+    def _blocks(self, rows: np.ndarray) -> Iterator[tuple[Block, int]]:
         # Features that are being computed show their own progress.
         is_whole = len(rows) == len(self.features)
         verbose = is_whole and not self.features.is_computed and self.features.verbose
         with progress(None, "Gram matrix", verbose, self.features.n_columns) as bar:
-            for _, block in self.features.blocks(rows):
-                yield block
-                bar.update(block.shape[1])
+            for columns, block in self.features.signed_blocks(rows):
+                yield block, 1 if columns else -1
+                bar.update(block.shape[1] if columns else 0)
 
     def _finish(
         self, sums: torch.Tensor, row_squares: torch.Tensor, column_squares: torch.Tensor

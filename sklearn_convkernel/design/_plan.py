@@ -70,6 +70,7 @@ class Job:
     itemsize: int = 8
     int8: bool | None = None
     extends_primal_model: bool = False
+    is_penalised: bool = False
     n_workers: int = 1
     earlier_space: Literal["primal", "dual", "format 1"] | None = None
 
@@ -121,7 +122,7 @@ def plan_fit(job: Job, free: FreeMemory) -> Plan:
     beside_gram = place_features(free.less(gram_bytes, "device"))
     may_be_primal = is_linear and job.earlier_space in (None, "primal")
     most_columns = min(MOST_FLOAT64_COLUMNS, job.batch_size // 2)
-    has_few_columns = may_be_primal and job.n_columns <= most_columns
+    has_few_columns = may_be_primal and job.n_columns <= most_columns and not job.is_penalised
     gram: Place | None = None
     if job.augments:
         reason = "each round augments its batches anew"
@@ -201,6 +202,6 @@ def _primal_rounds_cost_less(job: Job) -> bool:
 def _most_primal_rounds(job: Job, free: FreeMemory) -> float:
     if job.kernel != "linear" or job.solver == "dual":
         return 0
-    if job.solver == "primal" or job.augments or job.extends_primal_model:
+    if job.solver == "primal" or job.augments or job.extends_primal_model or job.is_penalised:
         return math.inf
     return SPARE_SHARE * free.host // (job.n_columns * job.n_outputs * job.itemsize)

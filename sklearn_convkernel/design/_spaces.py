@@ -90,7 +90,7 @@ class PrimalSpace:
 
     def lift(self, rows: np.ndarray, alpha: torch.Tensor) -> torch.Tensor:
         lifted = alpha.new_zeros(self.n_coefficients, alpha.shape[1])
-        return self.features.multiply_transposed(rows, alpha, out=lifted)
+        return self.features.penalised(self.features.multiply_transposed(rows, alpha, out=lifted))
 
     def visit(self, rows: np.ndarray, coefficients: torch.Tensor, round_index: int) -> Visit:
         features = self.features
@@ -121,9 +121,9 @@ def _gram_and_outputs(
     """Both from one pass, since the features may have to be computed for it."""
     gram = features.zeros(len(rows), len(rows))
     outputs = coefficients.new_zeros(len(rows), coefficients.shape[1])
-    for columns, block in features.blocks(rows):
-        add_lower_gram(gram, block)
-        for band, values in float64_bands(block):
+    for columns, block in features.signed_blocks(rows):
+        add_lower_gram(gram, block, 1 if columns else -1)
+        for band, values in float64_bands(block) if columns else ():
             outputs[band].addmm_(values, coefficients[columns])
     mirror_lower(gram)
     return finite(gram), outputs

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from .._pixels.modules import ChannelScaling, own_tensor
-from .._runtime.device import needs_float64, torch_dtype
+from .._runtime.device import needs_float64, to_numpy, torch_dtype
 from .._runtime.memory import HOST, require_memory
 from .._runtime.products import int8_steps
 from ..design._design import Design
 from ..design._kernels import kernel_from_sums
+from ..design._penalty import PenalisedFeatures, as_matrix
 
 _KERNELS = ("linear", "rbf", "laplacian", "poly")
 
@@ -31,6 +32,9 @@ class KernelHead(torch.nn.Module):
     """Holds the training samples' features. It sums in float64, since dual terms cancel."""
 
     training_features: torch.Tensor
+    directions: torch.Tensor | None
+    projections: torch.Tensor
+    squares: torch.Tensor
     origin: torch.Tensor
     alpha: torch.Tensor
     bias: torch.Tensor
@@ -46,6 +50,21 @@ class KernelHead(torch.nn.Module):
         self.int8_widths = [block.shape[1] for block in blocks] * training.int8
         origin = np.zeros(training.n_columns) if training.origin is None else training.origin
         self.register_buffer("training_features", torch.cat(blocks, dim=1))
+        # Under a penalty, the kernel lacks the products of the projections on these directions.
+        directions = np.zeros((0, training.n_columns))
+        if isinstance(training, PenalisedFeatures):
+            differences = as_matrix(training, training.differences).dense(
+                np.arange(len(training.whitener))
+            )
+            directions = training.whitener.T @ to_numpy(differences)
+        self.register_buffer(
+            "directions", own_tensor(directions, dtype) if len(directions) else None
+        )
+        projections = self.training_features @ own_tensor(directions, dtype).T
+        self.register_buffer("projections", projections)
+        self.register_buffer(
+            "squares", self.training_features.square().sum(1) - projections.square().sum(1)
+        )
         self.register_buffer("origin", own_tensor(origin, dtype))
         self.register_buffer("alpha", own_tensor(predictor.path[:, -1], torch.float64))
         self.register_buffer("bias", own_tensor(predictor.intercepts[-1], torch.float64))
@@ -56,7 +75,11 @@ class KernelHead(torch.nn.Module):
             new = torch.cat([*map(_rounded, new.split(self.int8_widths, dim=1))], dim=1)
         is_l1 = self.settings[0] == "laplacian"
         sums = (new[:, None] - old).abs().sum(dim=2) if is_l1 else new @ old.T
-        kernel = kernel_from_sums(sums, (new * new).sum(1), (old * old).sum(1), *self.settings)
+        squares = (new * new).sum(dim=1)
+        if self.directions is not None:
+            own = new @ self.directions.T
+            sums, squares = sums - own @ self.projections.T, squares - (own * own).sum(dim=1)
+        kernel = kernel_from_sums(sums, squares, self.squares, *self.settings)
         return kernel.to(self.alpha.dtype) @ self.alpha + self.bias
 
 

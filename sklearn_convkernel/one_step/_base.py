@@ -10,6 +10,8 @@ from sklearn.base import is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from .._pixels.channels import OUTLIERS, measure_channels
+from .._pixels.channels_mixin import trusted_pixels
 from .._pixels.image_step import scaled_axes
 from .._pixels.images import DATA_FORMATS, channels_first
 from .._runtime.memory import other_way_out
@@ -23,6 +25,7 @@ from ..boosted._predictor import Members
 from ..boosted._regressor import BoostedExpmKernelRegressor
 from ..myrtle._views import INVARIANCES
 from ..myrtle.features._windows import check_windows
+from ..nuisances._pairs import check_nuisances
 from ..solvers._boosting import Tuning
 from ..training._merging import MOST_MERGED_ROWS, merged
 from ..training._set import TrainingSet
@@ -44,9 +47,11 @@ _WAY_OUT = "Lower effort, set kernel='linear', or pass fewer or smaller images."
 class BaseConvKernel(Learner):
     effort: float = 1.0
     pretrained: Any = None
+    nuisances: Any = "auto"
     invariance: str | None = "auto"
     windows: str | Sequence[str] = "auto"
     whiten: bool | str = "auto"
+    outliers: str = "auto"
     kernel: str = "auto"
     image_shape: Sequence[int] | None = None
     data_format: str = "auto"
@@ -82,28 +87,35 @@ class BaseConvKernel(Learner):
         layout = {"image_shape": self.image_shape, "data_format": self.data_format}
         images = channels_first(data.X, self.image_shape, self.data_format)
         guest = pretrained_step(self.pretrained, layout)
-        recipe, seed = Recipe(self.effort, images.shape[2:], layout), draw_seed(self.random_state)
+        recipe = Recipe(self.effort, images.shape[2:], layout, bool(self.nuisances))
+        seed = draw_seed(self.random_state)
 
         pilot = Pilot(recipe, pilot_sample(data, seed), seed, self._resources())
-        with config_context(transform_output="default"):
+        with config_context(transform_output="default"), trusted_pixels():
             choice = pilot.choose(self._options(images))
-        self.invariance_, self.windows_, self.whiten_ = choice
-        self.pilot_scores_ = [own._asdict() | {"score": at} for own, at in pilot.scores.items()]
+        self.invariance_, self.windows_, self.whiten_, self.outliers_ = choice
+        self.pilot_scores_ = [
+            own._asdict() | {"score": at.score} for own, at in pilot.errors.items()
+        ]
         del pilot  # It holds Gram matrices and whitened images.
         automatic = "rbf" if len(data) >= _FEWEST_IMAGES_FOR_RBF else "linear"
         self.kernel_ = automatic if self.kernel == "auto" else self.kernel
 
-        steps = {"preprocess": recipe.whitening(choice), "features": recipe.features(choice)}
-        self.estimator_, own = self._member(data, given, seed, kernel=self.kernel_, **steps)
+        steps: Any = {"preprocess": recipe.whitening(choice), "features": recipe.features(choice)}
+        steps |= {"kernel": self.kernel_, "nuisances": self.nuisances}
+        self.estimator_, own = self._member(data, given, seed, **steps)
+        self.nuisances_ = self.estimator_.nuisances_
         self.pretrained_estimator_, self.member_weights_ = None, {"random": 1.0}
-        self.calibration_ = self.estimator_.calibration_
+        held_out = own.held_out
         if guest is not None:
-            member, other = self._member(own.data, given, seed, features=guest)
+            member, other = self._member(
+                own.data, given, seed, features=guest, nuisances=self.nuisances_
+            )
             weights, held_out = stack(data, own.held_out, other.held_out)
             self.member_weights_ = {"random": 1 - weights, "pretrained": weights}
             self.estimator_ = self.estimator_ if np.any(weights < 1) else None
             self.pretrained_estimator_ = member if np.any(weights) else None
-            self.calibration_ = self._calibrate(data, held_out, None)
+        self._calibrate(data, held_out, None)
         return self
 
     def _member(
@@ -116,12 +128,12 @@ class BaseConvKernel(Learner):
         vars(member).update({name: at for name, at in vars(self).items() if name in _SHARED})
         return member, member._learn(data, given.X, draw_seed(seed))
 
-    def _members(self) -> Members:
+    def _predictors(self) -> Members:
         check_is_fitted(self)
         fitted, members = {"random": self.estimator_, "pretrained": self.pretrained_estimator_}, []
         for name, weight in self.member_weights_.items():
             if (member := fitted[name]) is not None:
-                [(_, predictor)] = member._members()
+                [(_, predictor)] = member._predictors()
                 design = replace(predictor.design, settings=self._resources())
                 members.append((weight, replace(predictor, design=design)))
         return members
@@ -133,14 +145,19 @@ class BaseConvKernel(Learner):
         check_number("effort", self.effort)
         check_choice("invariance", self.invariance, ("auto", *INVARIANCES))
         check_choice("whiten", self.whiten, ("auto", True, False))
+        check_choice("outliers", self.outliers, ("auto", *OUTLIERS))
+        check_nuisances(self.nuisances)
         check_choice("kernel", self.kernel, ("auto", "linear", "rbf"))
         check_choice("data_format", self.data_format, DATA_FORMATS)
 
     def _options(self, images: np.ndarray) -> dict[str, list[Any]]:
         """What the pilot may take for each field of a `Choice`, in the order of its search."""
         height, width = images.shape[2:]
-        is_signal = min(height, width) == 1 or scaled_axes(images, None) != (0,)
+        axes = scaled_axes(images, None)
+        is_signal = min(height, width) == 1 or axes != (0,)
+        has_outliers = measure_channels(images, axes).share_with_outliers.any()
         options: dict[str, list[Any]] = {
+            "outliers": [*OUTLIERS] if height * width > 1 and has_outliers else ["compress"],
             "invariance": [None] if is_signal else [*INVARIANCES],
             "windows": _WINDOWS if height * width > 1 else [("mean",)],
             "whiten": [True, False] if height * width > 1 else [False],

@@ -14,8 +14,9 @@ class ConvKernelClassifier(Classification, BaseConvKernel):
     """Classify images in one step, with nothing to tune.
 
     Whitens the images, passes them through many narrow random networks that are adapted to them,
-    and solves for the outputs in closed form. First a pilot, with an eighth of the networks on up
-    to 768 images, settles each parameter that is "auto" by leave-one-out scores.
+    and solves in closed form for outputs that hardly respond to focus, light or noise. First a
+    pilot, with an eighth of the networks on up to 768 images, settles each parameter that is "auto"
+    by leave-one-out scores.
 
     Images are `(n, h, w)`, `(n, h, w, c)` or `(n, c, h, w)`, and signals `(n, length, channels)`.
     Their channels may be in any unit, and their pixels may be NaN or masked.
@@ -27,6 +28,11 @@ class ConvKernelClassifier(Classification, BaseConvKernel):
     pretrained : str, path, torch module or PretrainedFeatures, default=None
         A network, as `PretrainedFeatures` takes it, whose features get a linear model of their own.
         The two members are weighed on held-out images. Only a name here downloads anything.
+    nuisances : "auto", list or None, default="auto"
+        Changes of an image to which the model should not respond: any of "focus", "exposure",
+        "noise", "colour", "geometry" and "compression", and functions of one float image
+        `(channels, height, width)`. "auto" takes each named kind unless held-out images show that
+        it carries the label.
     invariance : {"auto", None, "flip", "dihedral"}, default="auto"
         Give the same result for an image and its left-right mirror image, or for all eight of
         its rotations and reflections.
@@ -35,6 +41,9 @@ class ConvKernelClassifier(Classification, BaseConvKernel):
         textures, the quadrants centred objects, and the maximum small marks.
     whiten : bool or "auto", default="auto"
         Whether to begin with a `ZCATransformer`.
+    outliers : {"auto", "compress", "keep"}, default="auto"
+        Whether values far outside a channel's usual range are faults, as hot pixels are, or signal,
+        as the flux of a star is.
     kernel : {"auto", "linear", "rbf"}, default="auto"
         The kernel on the features. "rbf" is close to an exponential of their cosine. It makes the
         model keep its training images, and "auto" takes it from 8,000 images on.
@@ -61,23 +70,25 @@ class ConvKernelClassifier(Classification, BaseConvKernel):
     ----------
     classes_ : ndarray of shape (n_classes,)
         The labels.
+    nuisances_ : tuple
+        The kinds of nuisance that are penalised.
     invariance_ : str or None
         The invariance that was used.
     windows_ : tuple of str
         The windows that were used.
     whiten_ : bool
         Whether the images are whitened.
-    kernel_ : str
-        The kernel that was used.
+    outliers_, kernel_ : str
+        The treatment of outliers and the kernel that were used.
     pilot_scores_ : list of dict
-        Each candidate that the pilot tried: its "invariance", "windows" and "whiten", and as its
-        "score" the leave-one-out R^2 of the coded classes.
+        Each candidate that the pilot tried: its "invariance", "windows", "whiten" and "outliers",
+        and as its "score" the leave-one-out R^2 of the coded classes.
     estimator_, pretrained_estimator_ : BoostedExpmKernelClassifier or None
         The members on the random and on the pretrained networks, with their steps as `preprocess_`
         and `features_`. One that adds nothing to the other is None.
     member_weights_ : dict
         The weights, which sum to 1, of the outputs of "random" and of any "pretrained" member.
-    calibration_
+    calibration_, class_offsets_, n_held_out_
         As in the members, for their weighted sum.
     input_shape_ : tuple of int
         The shape of one image.

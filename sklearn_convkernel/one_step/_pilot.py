@@ -1,4 +1,4 @@
-"""Choosing the invariance, the windows and the whitening on a small share of the networks."""
+"""Choosing the outliers, invariance, windows and whitening on a small share of the networks."""
 
 import math
 from dataclasses import dataclass, field
@@ -17,8 +17,7 @@ from ..myrtle._layout import anti_aliased_layout
 from ..myrtle._views import count_views
 from ..myrtle.features._features import MyrtleRandomFeatures
 from ..myrtle.features._windows import WINDOW_COUNTS, window_names
-from ..solvers._leave_out import LeaveOut
-from ..solvers._problem import Problem
+from ..solvers._leave_out import Errors, LeaveOut
 from ..training._copies import copies_in_gram
 from ..training._set import TrainingSet
 from ..whitening._transformer import ZCATransformer
@@ -26,22 +25,28 @@ from ..whitening._transformer import ZCATransformer
 # With an effort of 1: the runs of a network over a view that each image gets, and the most
 # networks, past which the features cost more than they gain.
 _RUNS = 2048
+# Changed images gain more than networks do, so they get a part of those runs.
+_RUNS_BESIDE_NUISANCES = 1792
 _MOST_NETWORKS = 768
 _MOST_NETWORKS_ON_LARGE_IMAGES = 512
 _LARGE_SIDE = 46
 # Past this side the networks get fewer, so that the time grows only as the side does.
 _FULL_BUDGET_SIDE = 96
-_PILOT_SHARE = 1 / 8
+# With less effort, a pilot would have too few networks to see a small mark.
+_PILOT_SHARE, _LEAST_PILOT_EFFORT = 1 / 8, 1 / 24
 _MOST_PILOT_IMAGES = 768
 # Eight views and the maximum both need many networks, so the pilot underrates each by about this
 # much R^2.
 _ALLOWANCE = 0.005
+# The R^2 that one of several targets may lose to the others.
+_MOST_TARGET_LOSS = 0.05
 
 
 class Choice(NamedTuple):
     invariance: str | None
     windows: tuple[str, ...]
     whiten: bool
+    outliers: str
 
 
 @dataclass(frozen=True)
@@ -51,27 +56,31 @@ class Recipe:
     effort: float
     sides: tuple[int, ...]
     layout: dict[str, Any]
+    has_nuisances: bool
 
     def whitening(self, choice: Choice) -> ZCATransformer | None:
-        return ZCATransformer(**self.layout) if choice.whiten else None
+        return ZCATransformer(outliers=choice.outliers, **self.layout) if choice.whiten else None
 
-    def features(self, choice: Choice, share: float = 1) -> MyrtleRandomFeatures:
+    def features(self, choice: Choice, is_pilot: bool = False) -> MyrtleRandomFeatures:
         """More views get fewer networks, so that no choice costs more than the same budget."""
         most = _MOST_NETWORKS if max(self.sides) < _LARGE_SIDE else _MOST_NETWORKS_ON_LARGE_IMAGES
-        n_networks = share * self.effort * min(most, _RUNS // count_views(choice.invariance))
-        n_networks *= min(1, _FULL_BUDGET_SIDE / math.sqrt(math.prod(self.sides)))
+        n_runs = _RUNS_BESIDE_NUISANCES if self.has_nuisances else _RUNS
+        effort = self.effort * min(1, _FULL_BUDGET_SIDE / math.sqrt(math.prod(self.sides)))
+        if is_pilot:
+            effort = min(effort, max(_PILOT_SHARE * effort, _LEAST_PILOT_EFFORT))
+        n_networks = effort * min(most, n_runs // count_views(choice.invariance))
         width = len(window_names(choice.windows)) * int(anti_aliased_layout(self.sides)[-1])
         return MyrtleRandomFeatures(
             n_components=math.ceil(n_networks) * width,
             windows=choice.windows,
             invariance=choice.invariance,
+            outliers=choice.outliers,
             **self.layout,
         )
 
 
 def pilot_sample(data: TrainingSet, seed: int) -> TrainingSet:
-    rows = np.random.RandomState(seed).permutation(len(data))[:_MOST_PILOT_IMAGES]
-    return data.subset(np.sort(rows))
+    return data.subset(data.sample_rows(_MOST_PILOT_IMAGES, seed))
 
 
 @dataclass
@@ -82,38 +91,43 @@ class Pilot:
     data: TrainingSet
     seed: int
     settings: dict[str, Any]
-    scores: dict[Choice, float] = field(default_factory=dict)
-    _grams: dict[tuple[str | None, bool], dict[str, torch.Tensor]] = field(default_factory=dict)
-    _whitened: np.ndarray | None = None
+    errors: dict[Choice, Errors] = field(default_factory=dict)
+    _grams: dict[Choice, dict[str, torch.Tensor]] = field(default_factory=dict)
+    _whitened: dict[str, np.ndarray] = field(default_factory=dict)
 
     def choose(self, options: dict[str, list[Any]]) -> Choice:
-        """Settle one field after another. Each starts at its first option, which also wins ties."""
+        """Settle one field after another. Each stays at its first option unless another wins."""
         best = Choice(**{name: values[0] for name, values in options.items()})
         open_fields = [name for name, values in options.items() if len(values) > 1]
         for name in progress(open_fields, "Pilot", self.settings["verbose"]):
-            best = max((best._replace(**{name: value}) for value in options[name]), key=self._merit)
+            safe, others = best, [best._replace(**{name: value}) for value in options[name][1:]]
+            best = max((at for at in others if self._wins(at, safe)), key=self._merit, default=safe)
         return best
 
-    def _merit(self, choice: Choice) -> float:
-        score = self._score(choice)
-        n_underrated = (choice.invariance == "dihedral") + ("max" in choice.windows)
-        return score + _ALLOWANCE * n_underrated * (score > 0)
+    def _wins(self, choice: Choice, safe: Choice) -> bool:
+        """On evidence, and not by giving up a class."""
+        usual, own = self._errors(safe), self._errors(choice)
+        margin = _allowance(safe) - _allowance(choice)
+        has_evidence = own.score > 0 and bool(own.null.any()) and own.beats(usual, margin)
+        return has_evidence and not own.gives_up_an_output(usual, _MOST_TARGET_LOSS)
 
-    def _score(self, choice: Choice) -> float:
-        if choice not in self.scores:
+    def _merit(self, choice: Choice) -> float:
+        return self._errors(choice).score + _allowance(choice)
+
+    def _errors(self, choice: Choice) -> Errors:
+        if choice not in self.errors:
             with full_precision(device := resolve_device(self.settings["device"])):
                 by_window = self._grams_by_window(choice)
                 gram = torch.stack([by_window[name] for name in choice.windows]).sum(dim=0)
                 self.data = self.data.with_copies(partial(copies_in_gram, gram))
-                leave_out = LeaveOut(Problem.of(self.data, device), self.data.related_rows())
-                self.scores[choice] = leave_out.score(gram)
-        return self.scores[choice]
+                self.errors[choice] = LeaveOut.of(self.data, device).errors(gram)
+        return self.errors[choice]
 
     def _grams_by_window(self, choice: Choice) -> dict[str, torch.Tensor]:
         """One pass of the networks serves all the windows."""
-        key = choice.invariance, choice.whiten
+        key = choice._replace(windows=())
         if key not in self._grams:
-            step = self.recipe.features(choice._replace(windows=(*WINDOW_COUNTS,)), _PILOT_SHARE)
+            step = self.recipe.features(choice._replace(windows=(*WINDOW_COUNTS,)), is_pilot=True)
             step.set_params(device=self.settings["device"], verbose=False, random_state=self.seed)
             features = step.fit_transform(self._images(choice), self.data.y)
             names = window_names(step.windows_)
@@ -128,10 +142,14 @@ class Pilot:
     def _images(self, choice: Choice) -> np.ndarray:
         if (step := self.recipe.whitening(choice)) is None:
             return self.data.X
-        if self._whitened is None:
+        if choice.outliers not in self._whitened:
             step.set_params(device=self.settings["device"], verbose=False)
-            self._whitened = step.fit_transform(self.data.X, self.data.y)
-        return self._whitened
+            self._whitened[choice.outliers] = step.fit_transform(self.data.X, self.data.y)
+        return self._whitened[choice.outliers]
+
+
+def _allowance(choice: Choice) -> float:
+    return _ALLOWANCE * ((choice.invariance == "dihedral") + ("max" in choice.windows))
 
 
 def _gram(rows: torch.Tensor) -> torch.Tensor:

@@ -125,24 +125,27 @@ def gains(values: torch.Tensor, time: torch.Tensor) -> torch.Tensor:
 
 
 def solve_together(
-    flows: Sequence[BatchFlow], targets: Sequence[torch.Tensor], time: FlowTime
+    flows: Sequence[BatchFlow], targets: Sequence[torch.Tensor], time: FlowTime, slack: float = 1
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """`BatchFlow.solve` for batches of one size. One alone would leave most of a GPU idle."""
+    """`BatchFlow.solve` for batches of one size. One alone would leave most of a GPU idle.
+
+    `slack` is a factor on the rounding that a solution may carry.
+    """
     if not isinstance(time, tuple):
-        return _solve_at(flows, targets, time)
+        return _solve_at(flows, targets, time, slack)
     if len(set(time)) > _MOST_SERIES:
         return [flow.solve_by_spectrum(own, time) for flow, own in zip(flows, targets, strict=True)]
     solutions = [(torch.empty_like(own), torch.empty_like(own[0])) for own in targets]
     for shared in set(time):
         columns = np.flatnonzero(np.equal(time, shared))
-        parts = _solve_at(flows, [own[:, columns] for own in targets], shared)
+        parts = _solve_at(flows, [own[:, columns] for own in targets], shared, slack)
         for (alpha, intercept), part in zip(solutions, parts, strict=True):
             alpha[:, columns], intercept[columns] = part
     return solutions
 
 
 def _solve_at(
-    flows: Sequence[BatchFlow], targets: Sequence[torch.Tensor], time: float
+    flows: Sequence[BatchFlow], targets: Sequence[torch.Tensor], time: float, slack: float
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
     starts = torch.stack([flow._centre(own) for flow, own in zip(flows, targets, strict=True)])
     dtype = flows[0].series_dtype
@@ -156,7 +159,7 @@ def _solve_at(
     for flow, own, start, flowed in zip(flows, targets, starts, series, strict=True):
         # Along a null vector of K the flow grows as t. That adds nothing to any prediction, except
         # through rounding; where it would show, use the truncated eigendecomposition.
-        tolerance = flow.precision ** (1 / 3) * float(start.norm())
+        tolerance = slack * flow.precision ** (1 / 3) * float(start.norm())
         if flowed is None or flow.noise * float(flowed.norm()) > tolerance:
             solutions.append(flow.solve_by_spectrum(own, time))
         else:

@@ -18,6 +18,9 @@ from ._batch_flow import FlowTime, solve_together
 from ._column_flow import Factor
 from ._problem import Gram, Problem
 
+# A round need not be as exact as a single solve, since the next one corrects it.
+_SLACK = 50
+
 # Some rows, and the further arguments of a function of their Gram matrix.
 GramJob = tuple[np.ndarray, tuple[Any, ...]]
 
@@ -74,7 +77,7 @@ class BatchSolver:
                 flows.append(self.problem.flow(gram, batch))
                 residuals.append(self.problem.targets[batch] - outputs - model.intercept)
                 lifts.append(lift)
-            for alpha, offset in solve_together(flows, residuals, flow_time):
+            for alpha, offset in solve_together(flows, residuals, flow_time, _SLACK):
                 yield Model(alpha, lifts.pop(0)(alpha), offset)
             # It holds the batch's images or features.
             del lift

@@ -15,12 +15,19 @@ from .._runtime.progress import progress
 from ..training._copies import copies_in_gram
 from ..training._set import HeldOut, TrainingSet
 from ..training._splits import enough_splits
-from . import _flow_time
 from ._batch_flow import FlowTime, as_flow_time
 from ._batches import BatchSolver
 from ._column_flow import Factor
 from ._copy_search import copies_in_space
 from ._early_stopping import best_rounds
+from ._flow_time import (
+    GramFor,
+    planned_rounds,
+    predict_held_out,
+    predict_held_out_by_one_batch,
+    search_times,
+    time_per_round,
+)
 from ._journal import Journal, checkpointed
 from ._rounds import Schedule, first_state, rounds
 
@@ -39,7 +46,7 @@ class Tuning(NamedTuple):
 
 
 def solve_once(
-    solver: BatchSolver, schedule: Schedule, data: TrainingSet, gram_for: _flow_time.GramFor | None
+    solver: BatchSolver, schedule: Schedule, data: TrainingSet, gram_for: GramFor | None
 ) -> tuple[Tuning, Rounds]:
     """`gram_for` is needed if the solver's own Gram matrix has seen the held-out labels."""
     problem, rows, time = solver.problem, np.arange(len(data)), schedule.flow_time
@@ -49,9 +56,9 @@ def solve_once(
         data = data.with_copies(find if isinstance(gram, Factor) else partial(copies_in_gram, gram))
     splits, gram_for = data.leak_free_splits(), gram_for or (lambda _: gram)
     if time is not None:
-        held_out = _flow_time.predict_held_out(gram_for, problem, enough_splits(splits), time)
+        held_out = predict_held_out(gram_for, problem, enough_splits(splits), time)
     else:
-        search = _flow_time.search_times(gram, gram_for, problem, splits, schedule.verbose)
+        search = search_times(gram, gram_for, problem, splits, schedule.verbose)
         times, table, _ = search
         if len(table):
             chosen = problem.choose(table)
@@ -70,11 +77,11 @@ def tune(solver: BatchSolver, schedule: Schedule, data: TrainingSet, journal: Jo
     splits, time = data.leak_free_splits(), schedule.flow_time
     stops_early = schedule.early_stopping and bool(splits)
     if time is None:
-        n_planned = _flow_time.planned_rounds(schedule.max_iter, stops_early)
-        is_as_begun = n_planned == _flow_time.planned_rounds(journal.first_max_iter, stops_early)
+        n_planned = planned_rounds(schedule.max_iter, stops_early)
+        is_as_begun = n_planned == planned_rounds(journal.first_max_iter, stops_early)
         entry = f"flow time{on_splits}" + ("" if is_as_begun else f" for {n_planned} rounds")
         saved = journal.load(entry)
-        time = saved[0] if saved else _flow_time.time_per_round(solver, schedule, splits, n_planned)
+        time = saved[0] if saved else time_per_round(solver, schedule, splits, n_planned)
         journal.save(entry, [time := as_flow_time(time)])
     schedule, n_left = replace(schedule, flow_time=time), schedule.max_iter - schedule.n_earlier
     if stops_early and n_left:
@@ -83,7 +90,7 @@ def tune(solver: BatchSolver, schedule: Schedule, data: TrainingSet, journal: Jo
         return Tuning(data, time, *best_rounds(solver, schedule, splits, section))
     held_out = None
     if data.splits and not schedule.n_earlier:
-        held_out = _flow_time.predict_held_out_by_one_batch(solver, schedule, data)
+        held_out = predict_held_out_by_one_batch(solver, schedule, data)
     return Tuning(data, time, n_left, np.empty(0), held_out)
 
 

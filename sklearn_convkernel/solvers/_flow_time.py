@@ -26,6 +26,8 @@ _NEGLIGIBLE_SCORE = 1e-9
 _MOST_PILOT_ROWS, _MOST_CALIBRATION_ROWS = 2000, 500
 # An automatic flow time aims at the best model in this many rounds. Fewer would overshoot it.
 _PLANNED_ROUNDS = 8
+# As a share of the time that reaches the rounding noise, which only eigendecompositions leave out.
+_LONGEST_FLOAT32_ROUND = 0.15
 
 # The Gram matrix of all the rows, from steps that have not seen a split's held-out labels.
 GramFor = Callable[[Split], Gram]
@@ -124,13 +126,16 @@ def time_per_round(
     rows, pilots = _one_batch_of(splits, schedule, _MOST_PILOT_ROWS)
     gram, problem = solver.gram(rows), solver.problem.subset(rows)
     times, scores, _ = search_times(gram, lambda _: gram, problem, pilots, schedule.verbose)
+    longest = np.inf
     if len(scores):
+        if not isinstance(gram, Factor) and gram.dtype == torch.float32:
+            longest = _LONGEST_FLOAT32_ROUND * times[-1]
         # Each distinct time costs a solve, so tasks share one within a factor of 2.2 of their best.
         best = scores.argmax(axis=0)
         middle = np.sort(best)[len(best) // 2]
         coarse = middle + _COARSE_STEP * np.rint((best - middle) / _COARSE_STEP).astype(int)
         times = times[coarse.clip(0, len(times) - 1)]
-    return as_flow_time(times / (_share_per_round(schedule) * n_rounds))
+    return as_flow_time(np.minimum(times / (_share_per_round(schedule) * n_rounds), longest))
 
 
 def _share_per_round(schedule: Schedule) -> float:

@@ -15,7 +15,7 @@ Gram = torch.Tensor | Factor
 
 # Too confident a classifier still picks the right class, so its outputs may be shrunk this far
 # before they are scored. That follows accuracy much more closely than the plain squared error.
-_MOST_SHRINKAGE = 0.5
+MOST_SHRINKAGE = 0.5
 # Accuracy still rises a little after that score has peaked, so near ties go to the longer flow.
 _NEAR_TIE = 0.002
 
@@ -77,7 +77,7 @@ class Problem(NamedTuple):
         actual, cross, predicted = moments.unbind(-2)
         scale = torch.ones_like(cross)
         if self.is_classification:
-            scale = (cross / predicted).nan_to_num().clamp(_MOST_SHRINKAGE, 1)
+            scale = (cross / predicted).nan_to_num().clamp(MOST_SHRINKAGE, 1)
         explained = (2 * scale * cross - scale**2 * predicted) / actual
         return to_numpy(torch.where(actual > 0, explained, 0))
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from .._runtime.device import to_numpy
-from ._copies import connect, sets_of_copies
+from ._copies import connect, row_ids, sets_of_copies
 from ._splits import Split, holdout_splits, informative
 
 _MOST_WEIGHT_RATIO = 10
+_ROWS_PER_TURN = 6
 
 
 class HeldOut(NamedTuple):
@@ -62,6 +63,21 @@ class TrainingSet:
         names = "X", "y", "sample_weights", "groups", "targets", "weights", "copies"
         parts = {name: at[rows] for name in names if (at := getattr(self, name)) is not None}
         return replace(self, places=None, splits=splits, **parts)
+
+    def sample_rows(self, most: int, seed: int) -> np.ndarray:
+        """Random rows, with an equal share for each class as far as it has that many."""
+        order = np.random.RandomState(seed).permutation(len(self))
+        if self.is_classification and len(self) > most:
+            classes = row_ids(self.y)[order]
+            by_class = np.argsort(classes, kind="stable")
+            ranks = np.empty_like(order)
+            ranks[by_class] = np.arange(len(self)) - classes[by_class].searchsorted(
+                classes[by_class]
+            )
+            # Of very many classes, some get several rows, so that each can be learned and tested.
+            turns = np.random.RandomState(seed).permutation(classes.max() + 1)[classes]
+            order = order[np.lexsort([turns, ranks // _ROWS_PER_TURN])]
+        return np.sort(order[:most])
 
     def with_splits(self, seed: int, are_needed: bool = True) -> Self:
         """Unless they `are_needed` to choose a setting, rows that cannot be split get none."""

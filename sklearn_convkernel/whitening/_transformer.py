@@ -68,6 +68,9 @@ class ZCATransformer(OneToOneFeatureMixin, ChannelsMixin, ArrayTransformer):
         First give each channel mean 0 and variance 1, so that its unit does not matter. Values far
         outside its usual range count for neither, and are compressed logarithmically.
         "auto" does so for images, unless `normalize` is set.
+    outliers : {"compress", "keep"}, default="compress"
+        With scaled channels, "keep" takes far values for signal, as the flux of a star is. Only
+        those that stand apart even from the brightest, as a fill value does, are then missing.
     solver : {"auto", "exact", "randomized"}, default="auto"
         For global whitening. "exact" decomposes the pixels' covariance or the samples' Gram
         matrix, whichever is smaller. "randomized" forms neither. "auto" takes it when both sides
@@ -138,6 +141,7 @@ class ZCATransformer(OneToOneFeatureMixin, ChannelsMixin, ArrayTransformer):
         n_components: int | str = "auto",
         normalize: bool = False,
         scale_channels: bool | str = "auto",
+        outliers: str = "compress",
         solver: str = "auto",
         image_shape: Sequence[int] | None = None,
         data_format: str = "auto",
@@ -150,6 +154,7 @@ class ZCATransformer(OneToOneFeatureMixin, ChannelsMixin, ArrayTransformer):
         self.n_components = n_components
         self.normalize = normalize
         self.scale_channels = scale_channels
+        self.outliers = outliers
         self.solver = solver
         self.image_shape = image_shape
         self.data_format = data_format

@@ -16,6 +16,7 @@ from sklearn_convkernel import (
 )
 from tests.models import small_features
 
+uncalibrated = pytest.mark.filterwarnings("ignore:No training sample could be held out")
 every_route = pytest.mark.parametrize(
     "settings",
     [
@@ -66,7 +67,7 @@ def test_class_weights_give_the_probabilities_of_the_weighted_classes(rng):
     assert ours < logistic + 0.01
 
 
-@pytest.mark.parametrize("per_class", [1, 2, 30])
+@pytest.mark.parametrize("per_class", [pytest.param(1, marks=uncalibrated), 2, 30])
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_separable_data_is_confident_and_never_certain(rng, per_class, n_classes):
     y = np.arange(per_class * n_classes) % n_classes
@@ -87,7 +88,8 @@ def test_rounding_does_not_move_the_most_probable_class(rng):
 def test_data_that_cannot_be_split_still_gets_probabilities(rng):
     X, y, _ = overlapping(rng, [0.5, 0.5], n_rows=100)
     model = BoostedExpmKernelClassifier(flow_time=1).fit(X, y, groups=np.zeros(100))
-    assert log_loss(y, model.predict_proba(X)) < 0.4
+    with pytest.warns(UserWarning, match="not calibrated"):
+        assert log_loss(y, model.predict_proba(X)) < 0.4
 
 
 def test_a_resumed_fit_has_the_same_calibration(rng, tmp_path):

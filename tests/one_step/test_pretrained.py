@@ -26,7 +26,13 @@ from tests.models import tiny_network
 from tests.references import relative_error
 from tests.simulated_cuda import simulated_cuda
 
-FIXED = {"invariance": None, "windows": "mean", "whiten": True, "random_state": 0}
+FIXED = {
+    "nuisances": None,
+    "invariance": None,
+    "windows": "mean",
+    "whiten": True,
+    "random_state": 0,
+}
 
 
 @pytest.fixture

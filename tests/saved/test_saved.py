@@ -66,7 +66,12 @@ def test_saved_rounds_are_not_solved_again(folder, tmp_path, monkeypatch):
 @pytest.mark.parametrize("file", MODELS, ids=lambda file: f"{file.parent.name}/{file.stem}")
 def test_a_saved_model_is_fitted_again_to_the_same_results(file):
     saved = load(file)
-    model = pickle.loads(pickle.dumps(saved["model"])).fit(saved["X"], saved["y"])
+    model = saved["model"]
+    if hasattr(model, "pilot_scores_"):
+        # A later release's pilot may choose otherwise.
+        names = "invariance", "windows", "whiten"
+        model.set_params(**{name: getattr(model, f"{name}_") for name in names})
+    model = pickle.loads(pickle.dumps(model)).fit(saved["X"], saved["y"])
     assert relative_error(outputs(model, saved["X"]), saved["expected"]) < 1e-4
 
 

@@ -94,6 +94,9 @@ class MyrtleRandomFeatures(BaseMyrtle):
         First give each channel mean 0 and variance 1, so that its unit does not matter. Values far
         outside its usual range count for neither, and are compressed logarithmically.
         "auto" does so unless `bias` is 0.
+    outliers : {"compress", "keep"}, default="compress"
+        With scaled channels, "keep" takes far values for signal, as the flux of a star is. Only
+        those that stand apart even from the brightest, as a fill value does, are then missing.
     invariance : {None, "flip", "dihedral"}, default=None
         Sum each network's output over the image and its left-right mirror image, or over all
         eight rotations and reflections. Takes two or eight times as long.
@@ -196,6 +199,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
         windows: str | Sequence[str] = "auto",
         bias: float = 0.3,
         scale_channels: bool | str = "auto",
+        outliers: str = "compress",
         invariance: str | None = None,
         standardize: bool = True,
         filter_transformer: Any = None,
@@ -214,6 +218,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
         self.windows = windows
         self.bias = bias
         self.scale_channels = scale_channels
+        self.outliers = outliers
         self.invariance = invariance
         self.standardize = standardize
         self.filter_transformer = filter_transformer

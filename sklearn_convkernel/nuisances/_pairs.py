@@ -1,0 +1,112 @@
+"""Drawing pairs of a training image and a changed copy of it."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._pixels.channels import find_channel_axes, measure_channels, sample_images
+from .._pixels.images import channels_first, unflatten
+from ..design._augment import Augmenter
+from ._kinds import KINDS
+
+_PAIRS_OF_A_FUNCTION = 128
+_IMAGES_TO_MEASURE = 128
+# With fewer training images than this, the pairs get fewer in proportion.
+_IMAGES_FOR_ALL_PAIRS = 160
+
+
+def check_nuisances(nuisances: Any) -> tuple[Any, ...]:
+    """The kinds that the parameter names, or that "auto" may keep."""
+    if isinstance(nuisances, str) and nuisances == "auto":
+        return tuple(KINDS)
+    is_list = isinstance(nuisances, list | tuple)
+    kinds = () if nuisances is None else tuple(nuisances) if is_list else (nuisances,)
+    for kind in kinds:
+        if not (kind in KINDS if isinstance(kind, str) else callable(kind)) or isinstance(
+            kind, type
+        ):
+            raise ValueError(
+                f"nuisances must be 'auto', None, or a list of {', '.join(map(repr, KINDS))} and "
+                f"functions of one image; got {kind!r}."
+            )
+    return kinds
+
+
+class Pairs:
+    """Pair `i` is the training row `rows[i]` under the change `kinds[kind_of[i]]`.
+
+    A kind's draws are fixed, and do not depend on the other kinds. Named kinds that do not suit the
+    images are left out. `layout` is their `image_shape` and `data_format`.
+    """
+
+    def __init__(self, X: np.ndarray, kinds: Sequence[Any], layout: tuple[Any, str]) -> None:
+        self.X, self.layout = X, layout
+        shape = (images := unflatten(X, layout[0])).shape[1:]
+        # Each line of a signal is a channel.
+        self.line_axis = find_channel_axes(images, "auto") if len(shape) == 2 else ()
+        channels, *sides = self._planes(X[:1]).shape[1:]
+        self.kinds = [
+            at for at in kinds if callable(at) or KINDS[at].suits(channels, *sorted(sides))
+        ]
+        share = min(1, len(X) / _IMAGES_FOR_ALL_PAIRS)
+        full = (_PAIRS_OF_A_FUNCTION if callable(at) else KINDS[at].n_pairs for at in self.kinds)
+        counts = [math.ceil(share * count) for count in full]
+        functions = iter(range(len(counts)))
+        self.seeds = [
+            next(functions) if callable(at) else zlib.crc32(at.encode()) for at in self.kinds
+        ]
+        orders = (np.random.RandomState(seed).permutation(len(X)) for seed in self.seeds)
+        self.rows = np.concatenate([np.arange(0), *map(np.resize, orders, counts)])
+        self.kind_of = np.repeat(np.arange(len(counts)), counts)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def changed(self, pairs: slice) -> np.ndarray:
+        """The changed samples of some pairs, laid out as X. Missing pixels stay missing."""
+        # Integers with a large offset need float64.
+        dtype, kind_of = np.promote_types(self.X.dtype, np.float32), self.kind_of[pairs]
+        images = self._planes(samples := self.X[self.rows[pairs]].astype(dtype, order="C"))
+        draws = np.arange(len(self))[pairs] - self.kind_of.searchsorted(kind_of)
+        is_missing = np.isnan(images)
+        np.copyto(images, self._levels[0], "unsafe", is_missing)
+        for index in np.unique(kind_of):
+            kind, seed, own = self.kinds[index], self.seeds[index], kind_of == index
+            if callable(kind):
+                change = Augmenter(kind, seed, None, "channels_first", False, "A nuisance")
+                images[own] = change(images[own], draws[own], 0)
+                continue
+            for row in np.flatnonzero(own):
+                images[row] += self._difference(images[row], kind, [seed, draws[row]])
+        # An image without any pixel has been reported already.
+        images[is_missing & ~is_missing.all(axis=(1, 2, 3), keepdims=True)] = np.nan
+        return samples
+
+    def _difference(self, image: np.ndarray, kind: str, seed: list[int]) -> np.ndarray:
+        """Outliers and constant channels stay as they are, and the result saturates."""
+        _, scale, black, top = self._levels
+        white = np.where(top > black, top - black, scale) / scale
+        usual = (image.clip(black, top).astype(float) - black) / scale
+        changed = KINDS[kind].change(usual, white, np.random.RandomState(seed))
+        return (changed.clip(0, white) - usual) * scale * (top > black)
+
+    @cached_property
+    def _levels(self) -> tuple[np.ndarray, ...]:
+        """Each channel's mean and deviation, and its darkest and brightest usual value."""
+        sample = self._planes(sample_images(self.X, _IMAGES_TO_MEASURE))
+        known = measure_channels(sample, (0,))
+        usual = np.where((sample >= known.low) & (sample <= known.high), sample, known.mean)
+        black, top = (extreme(usual, axis=(0, 2, 3))[:, None, None] for extreme in (np.min, np.max))
+        return known.mean, known.scale, black, top
+
+    def _planes(self, samples: np.ndarray) -> np.ndarray:
+        """A view (n, channels, height, width)."""
+        if self.line_axis:
+            return np.moveaxis(unflatten(samples, self.layout[0]), 1 + self.line_axis[0], 1)[
+                ..., None
+            ]
+        return channels_first(samples, *self.layout)

@@ -1,0 +1,127 @@
+"""Putting a fit under the penalty, for the kinds of nuisance that do not carry the label."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._pixels.channels_mixin import trusted_pixels
+from .._runtime.device import to_numpy
+from .._runtime.lazy import PART_BYTES
+from .._runtime.memory import spans
+from ..design._design import Design
+from ..design._feature_matrix import FeatureMatrix
+from ..design._kernels import NamedKernel
+from ..design._penalty import (
+    PenalisedFeatures,
+    differences_of,
+    from_pairs,
+    inner_products,
+    own_products,
+    whitener_of,
+)
+from ..solvers._leave_out import Errors, LeaveOut
+from ..training._copies import copies_in_gram
+from ..training._set import TrainingSet
+from ._pairs import Pairs, check_nuisances
+
+# The ridge is this share of the features' total variance, for each pair.
+_RIDGE = 1 / 20_000
+_MOST_SCORED_ROWS = 512
+# What the penalty may cost in held-out R^2. That of coded classes can fall by a few per cent of
+# itself even where accuracy rises, but a regressor's is its score.
+_HARMLESS_SHARE, _HARMLESS_FOR_REGRESSION = 0.04, 0.005
+
+
+def penalise(
+    design: Design, features: FeatureMatrix, data: TrainingSet, nuisances: Any, is_dual: bool
+) -> tuple[Design, FeatureMatrix]:
+    """The design with the kinds that are kept, and the training features under their penalty."""
+    if design.pairs is not None:
+        return design, from_pairs(features, design.pairs)
+    is_auto = isinstance(nuisances, str) and nuisances == "auto"
+    is_table = data.X.ndim == 2 and design.image_layout[0] is None
+    if not nuisances or (is_auto and is_table):
+        return design, features
+    if not (pairs := Pairs(data.X, check_nuisances(nuisances), design.image_layout)):
+        return design, features
+    changed: list[np.ndarray] = []
+
+    def parts() -> Iterator[tuple[np.ndarray, FeatureMatrix, np.ndarray]]:
+        for part in spans(len(pairs), PART_BYTES // (8 * data.X[0].size)):
+            changed.extend([samples := design.preprocessed(pairs.changed(part))] * is_dual)
+            yield samples, features, pairs.rows[part]
+
+    with trusted_pixels():
+        differences = differences_of(features, len(pairs), parts())
+    products, rows = (
+        own_products(features, differences),
+        data.sample_rows(_MOST_SCORED_ROWS, 0),
+    )
+    gram = NamedKernel("linear", features, features).gram(rows)
+    if (variance := float(gram.diagonal().mean() - gram.double().mean())) <= 0:
+        return design, features
+    # Rounding in the products must not outweigh the ridge.
+    ridge = max(
+        _RIDGE * variance, 100 * torch.finfo(gram.dtype).eps * float(products.diagonal().mean())
+    )
+
+    def whitener(kinds: list[int]) -> torch.Tensor:
+        is_used = np.isin(pairs.kind_of, kinds)
+        return whitener_of(products, ridge * is_used.sum(), is_used)
+
+    kinds = list(range(len(pairs.kinds)))
+    cross = (
+        None
+        if features.is_computed
+        else inner_products(features, np.arange(len(data)), differences)
+    )
+    if is_auto:
+        own = inner_products(features, rows, differences) if cross is None else cross[rows]
+        kinds = _harmless(
+            kinds, data.subset(rows), gram, lambda some: own.double() @ whitener(some)
+        )
+    if not kinds:
+        return design, features
+    design = replace(design, nuisances=tuple(pairs.kinds[index] for index in kinds))
+    if is_dual:
+        used = np.isin(pairs.kind_of, kinds)
+        before, after = np.array(features.samples[pairs.rows[used]]), np.concatenate(changed)[used]
+        design = replace(
+            design, pairs={"before": before, "after": after, "ridge": ridge * len(after)}
+        )
+    return design, PenalisedFeatures.under(features, differences, to_numpy(whitener(kinds)), cross)
+
+
+def _harmless(
+    kinds: list[int],
+    data: TrainingSet,
+    gram: torch.Tensor,
+    project: Callable[[list[int]], torch.Tensor],
+) -> list[int]:
+    """Drop the most harmful kinds, until the others together do not clearly lose."""
+    leave_out = LeaveOut.of(data.with_copies(partial(copies_in_gram, gram)), gram.device)
+    plain = leave_out.errors(gram)
+    margin = (
+        _HARMLESS_SHARE * max(0, plain.score)
+        if data.is_classification
+        else _HARMLESS_FOR_REGRESSION
+    )
+
+    def errors(some: list[int]) -> Errors:
+        projections = project(some).to(gram.dtype)
+        return leave_out.errors(gram - projections @ projections.T)
+
+    def loses(some: list[int]) -> bool:
+        penalised = errors(some)
+        return plain.beats(penalised, margin) or penalised.gives_up_an_output(plain, margin)
+
+    if not loses(kinds):
+        return kinds
+    ranked = sorted(kinds, key=lambda kind: errors([kind]).worst_change(plain))[1:]
+    while ranked and loses(ranked):
+        del ranked[0]
+    return sorted(ranked)
