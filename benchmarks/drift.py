@@ -2,6 +2,7 @@
 
 All are trained on clean images, the CNN for twice our time to fit and predict. The drifts are mild
 changes of the first test images, and those of kinds that our penalty lacks are reported apart.
+The rivals get one seed.
 """
 
 from collections import defaultdict
@@ -86,9 +87,9 @@ def compare(data: Data, n_seeds: int, with_dinov2: bool) -> tuple[dict[str, np.n
         if not is_regression(data):
             parts = np.split(changed, len(versions) - 1)[: len(KNOWN)]
             errors.append([calibration_error(part, data.y_test[: len(part)]) for part in parts])
-        both = np.concatenate([data.x_test, new])
-        theirs = cnn_outputs(*data[:2], both, N_VIEWS[model.invariance_], 2 * seconds, seed)
-        note("CNN", *np.split(theirs, [len(data.x_test)]))
+    both = np.concatenate([data.x_test, new])
+    theirs = cnn_outputs(*data[:2], both, N_VIEWS[model.invariance_], 2 * seconds, seed)
+    note("CNN", *np.split(theirs, [len(data.x_test)]))
     if with_dinov2:
         clean = fit_and_call(rival := frozen_dinov2(is_regression(data)), data)
         note("DINOv2", clean, rival.predict(np.concatenate(versions[1:, :N_IMAGES_FOR_DINOV2])))

@@ -26,19 +26,22 @@ from sklearn_convkernel import (
 
 def compare(data: Data, network: str, seed: int) -> list[float]:
     """The scores of ours, the stack and the guest; the guest's weight; the ratio of times."""
-    booster = BoostedExpmKernelRegressor if is_regression(data) else BoostedExpmKernelClassifier
+    ours, seconds = timed(fit_and_call, one_step(data, random_state=seed), data)
     stack = one_step(data, pretrained=network, random_state=seed)
-    guest = booster(features=PretrainedFeatures(network), random_state=seed)
-    runs = [
-        timed(fit_and_call, model, data)
-        for model in (one_step(data, random_state=seed), stack, guest)
+    stacked, stack_seconds = timed(fit_and_call, stack, data)
+    booster = BoostedExpmKernelRegressor if is_regression(data) else BoostedExpmKernelClassifier
+    guest = booster(
+        features=PretrainedFeatures(network), nuisances=stack.nuisances_, random_state=seed
+    )
+    scores = [
+        score(predictions, data) for predictions in (ours, stacked, fit_and_call(guest, data))
     ]
-    scores = [score(predictions, data) for predictions, _ in runs]
-    return [*scores, stack.member_weights_["pretrained"], runs[1][1] / runs[0][1]]
+    return [*scores, stack.member_weights_["pretrained"], stack_seconds / seconds]
 
 
 def main() -> None:
     sets, options = small_sets(__doc__, no_dinov2="leave the slowest network out")
+    del sets["CIFAR-10, 500"]
     print_header(
         "network", "data", "ours alone", "stacked", "it alone", "its weight", "time over ours"
     )

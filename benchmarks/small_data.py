@@ -1,7 +1,7 @@
 """Small data sets: the one-step estimator beside a fast CNN, frozen DINOv2 and an SVC.
 
-Our times are for fit and predict, with the pilot. The CNN trains for that time, or for twice that
-time; its set-up and its predictions are free, and so is the invariance that our pilot found.
+Our times are for fit and predict, with the pilot. The CNN trains for twice that time. Its
+set-up and its predictions are free, and so is the invariance that our pilot found.
 """
 
 from collections import defaultdict
@@ -32,7 +32,7 @@ from sklearn_convkernel import (
     ZCATransformer,
 )
 
-MODELS = ("one step", "CNN", "CNN, twice the time", "both", "three steps", "SVC", "DINOv2")
+MODELS = ("one step", "CNN", "both", "three steps", "SVC", "DINOv2")
 TIMED = ("one step", "three steps", "SVC", "DINOv2")
 
 
@@ -53,10 +53,9 @@ def compare(data: Data, n_seeds: int, with_dinov2: bool) -> tuple[dict, dict]:
 
     for seed in range(n_seeds):
         ours = run("one step", model := one_step(data, random_state=seed), method)
-        for factor, name in ((2, "CNN, twice the time"), (1, "CNN")):
-            budget = factor * seconds["one step"][-1]
-            theirs = cnn_outputs(*data[:3], N_VIEWS[model.invariance_], budget, seed)
-            scores[name].append(score(theirs, data))
+        budget = 2 * seconds["one step"][-1]
+        theirs = cnn_outputs(*data[:3], N_VIEWS[model.invariance_], budget, seed)
+        scores["CNN"].append(score(theirs, data))
         both = (
             (ours + theirs) / 2
             if is_regression(data)
@@ -69,7 +68,7 @@ def compare(data: Data, n_seeds: int, with_dinov2: bool) -> tuple[dict, dict]:
             booster(random_state=seed),
         )
         run("three steps", make_pipeline(*steps))
-        run("SVC", make_pipeline(FunctionTransformer(lambda x: x.reshape(len(x), -1)), machine()))
+    run("SVC", make_pipeline(FunctionTransformer(lambda x: x.reshape(len(x), -1)), machine()))
     if with_dinov2:
         run("DINOv2", frozen_dinov2(is_regression(data)))
     return scores, seconds
