@@ -3,7 +3,9 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from matplotlib import pyplot
+from numpy.testing import assert_allclose
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -49,8 +51,15 @@ def test_the_code_in_the_docs_runs(page):
     run_page(page)
 
 
-def test_the_source_of_features_in_the_architecture_page_learns():
-    assert run_page(ROOT / "docs/architecture.md")["accuracy"] > 0.9
+def test_the_source_of_features_in_the_architecture_page_is_explained_and_exported():
+    names = run_page(ROOT / "docs/architecture.md")
+    model, images, labels = names["model"], names["images"][600:], names["labels"][600:]
+    assert model.score(images, labels) > 0.9
+    scores = names["module"](pixels := torch.tensor(images[:4], requires_grad=True))
+    assert_allclose(scores.detach(), model.decision_function(images[:4]), atol=1e-3)
+    [slopes] = torch.autograd.grad(scores.amax(dim=1).sum(), pixels)
+    expected = slopes.numpy() * (images[:4] - model.channels_["mean"])
+    assert_allclose(names["maps"], expected, atol=1e-3)
 
 
 def test_the_recipes_do_what_they_say():

@@ -76,7 +76,7 @@ def calibrate(
     # mirrored in that of the class that it is taken for, so one failure does not end the search.
     point, n_failures = best(start, np.zeros(n_columns)), 0
     is_tried = np.full(n_columns, not may_shift)
-    n_independent = weights.sum() ** 2 / (weights @ weights) * signs[0].size / signs.shape[-1]
+    n_independent = 1 / np.square(shares).sum() * signs.shape[-1] / signs[0].size
     while n_failures < 2 and not is_tried.all():
         loss, gradient, noise = evaluate(point)
         column = np.where(is_tried, -1, abs(gradient[2:]) / (noise + prior**2)).argmax()

@@ -1,5 +1,6 @@
 """Fitting one member of a model: from a training set to a predictor and its held-out outputs."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -23,9 +24,6 @@ def fit_member(settings: Settings, data: TrainingSet, journal: Journal) -> tuple
     schedule, dtype = settings.schedule, None
     design, samples = settings.design.fitted(data, schedule.augments)
 
-    def blind_gram(split: Split) -> Gram:
-        return _blind_solver(settings, data, split).gram(np.arange(len(data)))
-
     with full_precision(design.device):
         work, solver = build(settings, design, samples, data)
         if schedule.has_rounds:
@@ -34,7 +32,8 @@ def fit_member(settings: Settings, data: TrainingSet, journal: Journal) -> tuple
             model = boost(solver, schedule, tuning, dtype, journal)
         else:
             leaks = data.splits and settings.design.learns_from_labels(design, data)
-            tuning, model = solve_once(solver, schedule, data, blind_gram if leaks else None)
+            gram_for = partial(_blind_gram, settings, data, solver) if leaks else None
+            tuning, model = solve_once(solver, schedule, data, gram_for)
         del solver  # It may hold the Gram matrix.
         return work.predictor(*model, dtype is not None, data), tuning
 
@@ -58,12 +57,26 @@ def tune_afresh(
     if data.splits and settings.design.learns_from_labels(fitted, data):
         data = data.with_copies(partial(copies_in_space, solver, data.seed))
         data = replace(data, splits=data.leak_free_splits()[-1:])
-        solver = _blind_solver(settings, data, data.splits[0]) if data.splits else solver
+        solver = (_blind_solver(settings, data, data.splits[0]) if data.splits else None) or solver
     return tune(solver, replace(settings.schedule, n_earlier=0), data, journal)
 
 
-def _blind_solver(settings: Settings, data: TrainingSet, split: Split) -> BatchSolver:
+def _blind_gram(settings: Settings, data: TrainingSet, solver: BatchSolver, split: Split) -> Gram:
+    return (_blind_solver(settings, data, split) or solver).gram(np.arange(len(data)))
+
+
+def _blind_solver(settings: Settings, data: TrainingSet, split: Split) -> BatchSolver | None:
     """A solver of all the rows, whose steps are fitted on the split's training part alone."""
     augments = settings.schedule.augments
-    design = settings.design.fitted(data.subset(split[0]), augments)[0]
-    return build(settings, design, design.preprocessed(data.X, augments), data)[1]
+    try:
+        design = settings.design.fitted(data.subset(split[0]), augments)[0]
+        samples = design.preprocessed(data.X, augments)
+        return build(settings, design, samples, data)[1]
+    except ValueError as error:
+        warnings.warn(
+            f"A step learns from the labels, and cannot be fitted on the {len(split[0]):,} samples "
+            f"that a split trains on: {error}\nIt has therefore seen the held-out labels, and the "
+            "flow time and probabilities are overconfident. Make it ask less, or raise cv.",
+            stacklevel=2,
+        )
+        return None

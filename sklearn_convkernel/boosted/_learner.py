@@ -1,12 +1,13 @@
 """What the boosted and the one-step estimators share, above their members and any solver."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_consistent_length
 
@@ -22,6 +23,7 @@ from ._predictor import LAST_ROUND, Members
 
 # Outputs stay in float64 if float32 would round off this share of what the samples add to them.
 _MOST_ROUNDING = 1e-3
+_TRANSFORMS = "augment", "nuisances"
 
 
 class Learner(VersionedEstimator):
@@ -37,6 +39,19 @@ class Learner(VersionedEstimator):
     _validate_targets: Callable[[Any], np.ndarray]
     _coded: Callable[[TrainingSet], TrainingSet]
     _calibrate: Callable[[TrainingSet, HeldOut | None, Any], None]
+
+    # torchvision's transforms have a `get_params` of their own, which scikit-learn would take for
+    # an estimator's. So both of these work on a copy without them.
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters by name; with `deep`, also those of the nested estimators."""
+        bare, transforms = self._without_transforms()
+        return BaseEstimator.get_params(bare, deep) | transforms
+
+    def __sklearn_clone__(self) -> Self:
+        bare, transforms = self._without_transforms()
+        fresh = BaseEstimator.__sklearn_clone__(bare)
+        vars(fresh).update(copy.deepcopy(transforms))
+        return fresh
 
     def explain(self, X: Any, target: Any = None) -> np.ndarray:
         """Heat maps: how much each pixel adds to a class's score or to a predicted target.
@@ -79,6 +94,12 @@ class Learner(VersionedEstimator):
         members = self._members()
         is_flat = members[0][1].intercepts.shape[1] == 1 and not getattr(self, "target_shape_", ())
         return ExportedModel(members, is_flat).eval()
+
+    def _without_transforms(self) -> tuple[Self, dict[str, Any]]:
+        transforms = {name: at for name, at in vars(self).items() if name in _TRANSFORMS}
+        bare = copy.copy(self)
+        bare.__dict__.update(dict.fromkeys(transforms))
+        return bare, transforms
 
     def _members(self) -> Members:
         """With a classifier's offsets in each, which is right since their weights sum to 1."""

@@ -1,13 +1,11 @@
 """The boosted estimators' parameters, and their checks."""
 
-import copy
 import os
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import Tags
@@ -57,27 +55,11 @@ class BoostedParameters(VersionedEstimator):
     random_state: Any = None
     verbose: Verbose = "auto"
 
-    # torchvision's crops have a `get_params` of their own, which scikit-learn would take for an
-    # estimator's. So both of these work on a copy without `augment`.
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The parameters by name; with `deep`, also those of the nested estimators."""
-        return BaseEstimator.get_params(self._without_augment(), deep) | {"augment": self.augment}
-
-    def __sklearn_clone__(self) -> Self:
-        fresh = BaseEstimator.__sklearn_clone__(self._without_augment())
-        fresh.augment = copy.deepcopy(self.augment)
-        return fresh
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self._is_precomputed()
         tags.input_tags.three_d_array = not self._is_precomputed()
         return tags
-
-    def _without_augment(self) -> Self:
-        bare = copy.copy(self)
-        bare.augment = None
-        return bare
 
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernel, str) and self.kernel == "precomputed"

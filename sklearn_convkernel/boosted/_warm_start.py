@@ -14,6 +14,7 @@ from .._sklearn.formats import neutral_additions
 from .._sklearn.steps import affects_result, parameters_of, with_parameters
 from ..design._design import STEPS
 from ..design._spaces import PrimalSpace
+from ..nuisances._pairs import check_nuisances
 from ..solvers._batch_flow import FlowTime, as_flow_time
 from ..solvers._batches import BatchSolver
 from ..solvers._boosting import Tuning, boost, tune
@@ -165,6 +166,10 @@ def _check_continues(model: Any, previous: Any, samples: np.ndarray) -> None:
     # Two functions can have one name, as all lambdas do.
     pairs = ((name, getattr(model, name), getattr(previous, f"{name}_")) for name in STEPS)
     changed = changed or [name for name, new, old in pairs if _functions(new) != _functions(old)]
+    if [*filter(isfunction, check_nuisances(model.nuisances))] != [
+        *filter(isfunction, previous.nuisances_)
+    ]:
+        changed = changed or ["nuisances"]
     changed += [
         what
         for name, what in (

@@ -1,6 +1,7 @@
 """A model's fitted steps and kernel: the way from samples to features and kernel values."""
 
 import copy
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -19,8 +20,8 @@ from ._sources import Source
 
 _VALUES_PER_CALL = 2**26
 STEPS = ("preprocess", "features", "kernel")
-# Two fits of a step are compared on this many rows, up to this share of the largest value.
-_PROBE_ROWS, _TOLERANCE = 16, 1e-4
+# Two fits of a step are compared on this many rows, up to these shares of a spread and of a value.
+_PROBE_ROWS, _TOLERANCE, _ROUNDING = 32, 1e-4, 1e-6
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,17 @@ class Design:
         if any(declared) or None not in declared:
             return any(declared)
         shuffled = replace(data, y=np.random.RandomState(0).permutation(data.y))
-        designs = fitted, self.fitted(shuffled, augments=False)[0]
-        own, other = (design._probe(data.X[:_PROBE_ROWS]) for design in designs)
-        return own.shape != other.shape or abs(own - other).max() > _TOLERANCE * np.ptp(own)
+        changed = np.flatnonzero((shuffled.y != data.y).reshape(len(data), -1).any(axis=1))
+        if not len(changed):
+            return False
+        samples = data.X[changed[replace(data, y=data.y[changed]).sample_rows(_PROBE_ROWS, 0)]]
+        own = fitted._probe(samples)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                gaps = np.abs(own - self.fitted(shuffled, augments=False)[0]._probe(samples))
+        except Exception:  # As when no feature is significant. Only the labels have changed.
+            return True
+        return bool(np.any(gaps > _TOLERANCE * np.ptp(own, axis=0) + _ROUNDING * np.abs(own)))
 
     def free_memory(self) -> FreeMemory:
         gpu = own_free_bytes(self.device) if self.device.type == "cuda" else None

@@ -43,8 +43,8 @@ def penalise(
     if design.pairs is not None:
         return design, from_pairs(features, design.pairs)
     is_auto = isinstance(nuisances, str) and nuisances == "auto"
-    is_table = data.X.ndim == 2 and design.image_layout[0] is None
-    if not nuisances or (is_auto and is_table):
+    are_images = data.X.ndim in (3, 4) or design.image_layout[0] is not None
+    if not nuisances or (is_auto and not are_images):
         return design, features
     if not (pairs := Pairs(data.X, check_nuisances(nuisances), design.image_layout)):
         return design, features
@@ -115,13 +115,16 @@ def _harmless(
         projections = project(some).to(gram.dtype)
         return leave_out.errors(gram - projections @ projections.T)
 
-    def loses(some: list[int]) -> bool:
+    def loses(some: list[int], standard_errors: int) -> bool:
         penalised = errors(some)
-        return plain.beats(penalised, margin) or penalised.gives_up_an_output(plain, margin)
+        return plain.beats(penalised, margin, standard_errors) or penalised.gives_up_an_output(
+            plain, margin
+        )
 
-    if not loses(kinds):
+    if not loses(kinds, 1):
         return kinds
     ranked = sorted(kinds, key=lambda kind: errors([kind]).worst_change(plain))[1:]
-    while ranked and loses(ranked):
+    # Where one kind carries the label, the others no longer get the benefit of the doubt.
+    while ranked and loses(ranked, 0):
         del ranked[0]
     return sorted(ranked)

@@ -64,7 +64,7 @@ class Recipe:
     def features(self, choice: Choice, is_pilot: bool = False) -> MyrtleRandomFeatures:
         """More views get fewer networks, so that no choice costs more than the same budget."""
         most = _MOST_NETWORKS if max(self.sides) < _LARGE_SIDE else _MOST_NETWORKS_ON_LARGE_IMAGES
-        n_runs = _RUNS_BESIDE_NUISANCES if self.has_nuisances else _RUNS
+        n_runs = _RUNS_BESIDE_NUISANCES if self.has_nuisances and not is_pilot else _RUNS
         effort = self.effort * min(1, _FULL_BUDGET_SIDE / math.sqrt(math.prod(self.sides)))
         if is_pilot:
             effort = min(effort, max(_PILOT_SHARE * effort, _LEAST_PILOT_EFFORT))

@@ -22,7 +22,9 @@ def pretrained_step(pretrained: Any, layout: dict[str, Any]) -> PretrainedFeatur
     is_step = isinstance(pretrained, PretrainedFeatures)
     step = clone(pretrained) if is_step else PretrainedFeatures(pretrained)
     load_network(step.network)
-    return step.set_params(**layout)
+    return step.set_params(
+        **{name: at for name, at in layout.items() if at is not None and str(at) != "auto"}
+    )
 
 
 def stack(data: TrainingSet, own: HeldOut | None, guest: HeldOut | None) -> tuple[Any, Any]:

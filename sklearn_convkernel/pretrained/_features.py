@@ -212,13 +212,13 @@ class PretrainedFeatures(ImageStep):
                 f"{self.size_[1]}). If it needs others, use PretrainedFeatures(network, size=...)."
             )
             raise
-        names = [name for name in batches[0] if name != "output"]
+        names = [name for name in batches[0] if name]
         if isinstance(self.layers, str):
             names = _spread_over_depth([name for name in names if len(batches[0][name]) > 1])
         depths.layers = self.layers_ = names
         moments = [
             torch.var_mean(torch.cat(parts).double(), dim=0, correction=0)
-            for name in (*names, "output")
+            for name in (*names, "")
             for parts in zip(*(batch[name] for batch in batches), strict=True)
         ]
         variances = to_numpy(torch.cat([at + _FLOOR * at.median() for at, _ in moments]))
@@ -231,7 +231,8 @@ class PretrainedFeatures(ImageStep):
     def _depths(self, network: Any, layers: list[str]) -> Depths:
         if hasattr(network, "set_input_size"):
             network.set_input_size(img_size=self.size_)
-        network = network.requires_grad_(False)
+        for weight in network.parameters():
+            weight.requires_grad_(False)
         return Depths(network, layers, self.mixing_, input_channels(network), self.size_)
 
     @torch.inference_mode(False)

@@ -15,7 +15,7 @@ from .._pixels.modules import ImageReader, own_tensor
 
 
 class Depths(torch.nn.Module):
-    """Gives the pooled output of each of `layers`, and that of the network as "output"."""
+    """Gives the pooled output of each of `layers`, and last the network's own, with no name."""
 
     mixing: torch.Tensor
 
@@ -47,14 +47,14 @@ class Depths(torch.nn.Module):
             for name in self.layers:
                 layer = self.network.get_submodule(name)
                 hooks.callback(layer.register_forward_hook(partial(keep, name)).remove)
-            keep("output", None, None, self.network(views))
+            keep("", None, None, self.network(views))
         return pooled
 
     def _pool(self, output: torch.Tensor) -> list[torch.Tensor]:
         """The mean and the standard deviation over the positions of a map, or over the tokens."""
         if output.ndim == 3:
             output = output[:, getattr(self.network, "num_prefix_tokens", 0) :].mT
-        elif output.ndim == 4 and getattr(self.network, "output_fmt", None) == "NHWC":
+        elif output.ndim == 4 and self._has_channels_last(*output.shape[1:]):
             output = output.movedim(3, 1)
         values = output.to(self.mixing.dtype).reshape(*output.shape[:2], -1)
         means, count = values.mean(dim=2), values.shape[2]
@@ -64,6 +64,12 @@ class Depths(torch.nn.Module):
             means,
             torch.linalg.vector_norm(values - means[..., None], dim=2) / math.sqrt(count),
         ]
+
+    def _has_channels_last(self, first: int, middle: int, last: int) -> bool:
+        """As timm says, or as the maps of square images show."""
+        if getattr(self.network, "output_fmt", None) == "NHWC":
+            return True
+        return self.size[0] == self.size[1] and first == middle != last
 
 
 class PretrainedNetwork(torch.nn.Module):

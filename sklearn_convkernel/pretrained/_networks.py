@@ -19,7 +19,7 @@ _LEAST_SIDE, _FULL_SIDE = 128, 224
 
 
 def load_network(network: Any) -> torch.nn.Module:
-    """A frozen float32 copy on the host, from a module, a timm name or a folder."""
+    """A float32 copy on the host, from a module, a timm name or a folder."""
     if isinstance(network, torch.nn.Module):
         module = copy.deepcopy(network)
     elif isinstance(network, str | os.PathLike):
@@ -29,7 +29,7 @@ def load_network(network: Any) -> torch.nn.Module:
             "Name the pretrained network: a timm name such as 'convnext_atto.d2_in1k', a folder "
             f"with its config.json and weights, or a torch module; got {network!r}."
         )
-    return module.cpu().float().eval().requires_grad_(False)
+    return module.cpu().float().eval()
 
 
 def _from_timm(network: str | os.PathLike[str]) -> torch.nn.Module:
@@ -77,8 +77,11 @@ def automatic_size(module: torch.nn.Module, sides: tuple[int, ...]) -> tuple[int
 
 def candidate_layers(module: torch.nn.Module) -> list[str]:
     """The stages that timm lists or, for any other module, its parts and those of its lists."""
-    if stages := getattr(module, "feature_info", None):
-        return [stage["module"] for stage in stages]
+    if isinstance(module, torch.jit.ScriptModule):
+        return []  # It takes no hooks.
+    stages = (stage["module"] for stage in getattr(module, "feature_info", ()))
+    if listed := [name for name in stages if name in dict(module.named_modules())]:
+        return listed
     names = []
     for name, child in module.named_children():
         is_list = isinstance(child, torch.nn.Sequential | torch.nn.ModuleList)

@@ -27,11 +27,11 @@ class Errors(NamedTuple):
     null: np.ndarray
     is_classification: bool
 
-    def beats(self, other: Self, margin: float) -> bool:
-        """Whether the R^2 is higher by `margin` and by a standard error of the difference."""
+    def beats(self, other: Self, margin: float, standard_errors: int = 1) -> bool:
+        """Whether the R^2 is higher by `margin` and by so many standard errors of the gap."""
         scale = self.null.sum() if self.is_classification else self.null * len(self.null)
-        gains = ((other.squares - self.squares) / (scale + np.finfo(float).tiny)).sum(axis=1)
-        return bool(gains.sum() > margin + gains.std() * np.sqrt(len(gains)))
+        gains = ((other.squares - self.squares) / np.where(scale > 0, scale, np.inf)).sum(axis=1)
+        return bool(gains.sum() > margin + standard_errors * gains.std() * np.sqrt(len(gains)))
 
     def gives_up_an_output(self, other: Self, margin: Any) -> bool:
         """Whether any one class, label or target is clearly worse off, whatever the mean does."""
@@ -83,7 +83,7 @@ class LeaveOut:
         )[0]
         targets, centre = to_numpy(problem.targets), to_numpy(problem.baseline(rows))
         unit = np.abs(targets).max(axis=0).clip(min=np.finfo(float).tiny)
-        roots = np.sqrt(to_numpy(problem.weights) * self.counts)[:, None]
+        roots = np.sqrt(to_numpy(problem.weights / problem.weights.max()) * self.counts)[:, None]
         actual, predicted = (roots * (at - centre) / unit for at in (targets, best))
         if problem.is_classification:
             slope = np.vdot(actual, predicted) / (np.vdot(predicted, predicted) or 1)

@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 from sklearn_convkernel import (
     BoostedExpmKernelClassifier,
     BoostedExpmKernelRegressor,
+    ConvKernelClassifier,
     MyrtleKernel,
     MyrtleRandomFeatures,
     ZCATransformer,
@@ -149,6 +150,22 @@ def test_an_rbf_model_is_exported_and_explained_with_its_penalty(data, monkeypat
     deviations = data[2][:3] - model.preprocess_.channels_["mean"]
     expected = (torch.autograd.grad(scores.sum(), pixels)[0].numpy() * deviations).sum(axis=3)
     assert relative_error(model.explain(data[2][:3]), expected) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "nuisances", [v2.GaussianBlur(3), [v2.RandomAffine(5)]], ids=["one", "list"]
+)
+def test_torchvisions_transforms_survive_a_clone(data, nuisances):
+    model = clone(ConvKernelClassifier(effort=0.02, nuisances=nuisances)).fit(*data[:2])
+    assert isinstance(model.nuisances_[0], v2.Transform)
+
+
+def test_a_warm_start_tells_two_lambdas_apart(data):
+    first, second = ([lambda image, gain=gain: gain * image] for gain in (0.5, 2))
+    model = BoostedExpmKernelRegressor(nuisances=first, batch_size=30, warm_start=True, **FIXED)
+    model.fit(*data[:2]).set_params(max_iter=4).fit(*data[:2])
+    with pytest.raises(ValueError, match="change of nuisances"):
+        model.set_params(max_iter=5, nuisances=second).fit(*data[:2])
 
 
 def test_a_linear_model_keeps_nothing_more(data):

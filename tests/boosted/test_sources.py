@@ -5,7 +5,9 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from sklearn.base import BaseEstimator
-from sklearn.feature_selection import SelectKBest
+from sklearn.cross_decomposition import PLSRegression
+from sklearn.feature_selection import SelectFdr, SelectKBest
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -52,6 +54,33 @@ def test_a_step_never_sees_the_labels_of_held_out_rows(rng, step, route):
     model.fit(X[:200], y[:200])
     assert max(model.validation_scores_, default=0) < 0.1
     assert model.predict_proba(X[200:]).max(axis=1).mean() < 0.62
+
+
+class Neighbours:
+    """Beside a column of a far larger scale, it gives each training row its own label."""
+
+    def fit(self, X, y):
+        self.model = KNeighborsClassifier(3, weights="distance").fit(X, y)
+
+    def iter_blocks(self, X):
+        yield np.column_stack([self.model.predict_proba(X), 1e5 * X[:, 0]])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nor_those_of_a_rare_class(seed):
+    rng = np.random.default_rng(seed)
+    X, y = rng.random((200, 5)), np.int64(rng.permutation(200) < 8)
+    assert (
+        BoostedExpmKernelClassifier(features=Neighbours()).fit(X, y).validation_scores_.max() < 0.3
+    )
+
+
+def test_a_step_may_fail_on_shuffled_labels_or_on_a_split(rng):
+    X = rng.standard_normal((60, 80))
+    y = np.int64(X[:, 0] > 0)
+    assert BoostedExpmKernelClassifier(features=SelectFdr()).fit(X, y).score(X, y) > 0.9
+    with pytest.warns(UserWarning, match="cannot be fitted on the 48 samples"):
+        BoostedExpmKernelRegressor(features=PLSRegression(50)).fit(X, X[:, :9])
 
 
 def test_a_warm_start_does_not_show_them_either(rng):

@@ -8,6 +8,7 @@ import timm
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from torchvision.ops import Permute
 
 from sklearn_convkernel import (
     BoostedExpmKernelClassifier,
@@ -134,6 +135,20 @@ def test_a_saved_model_names_its_network_and_refuses_other_weights(images, tmp_p
         pickle.loads(saved).transform(images)
     moved = pickle.loads(saved).set_params(network=str(tmp_path / "moved"))
     assert_array_equal(moved.transform(images), expected)
+
+
+def test_maps_with_their_channels_last_are_pooled_over_their_positions(images):
+    first = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3))
+    last = torch.nn.Sequential(first[0], Permute([0, 2, 3, 1]))
+    expected, actual = (
+        PretrainedFeatures(at, size=8, layers=[]).fit_transform(images) for at in (first, last)
+    )
+    assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_timms_feature_extractors_serve_too(images):
+    network = timm.create_model("test_vit", features_only=True)
+    assert PretrainedFeatures(network).fit_transform(images[:4]).var(axis=0).sum() > 0.3
 
 
 def test_errors_say_what_to_do(images, monkeypatch):
