@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "_sklearn": {"_runtime"},
     "design": {*COMMON, "training"},
     "solvers": {*COMMON, "design", "training"},
-    "export": {*COMMON, "design"},
+    "export": {*COMMON, "design", "nuisances"},
     "boosted": {*COMMON, "design", "export", "nuisances", "solvers", "training"},
     "nuisances": {*COMMON, "design", "solvers", "training"},
     "one_step": {

@@ -15,7 +15,7 @@ from .._sklearn.formats import Cache
 from ..design._design import Design
 from ..design._feature_matrix import FeatureMatrix
 from ..design._kernels import Kernel, StoredKernel, multiply
-from ..design._penalty import from_pairs
+from ..nuisances._penalty import from_pairs
 from ._uncertainty import widening
 
 LAST_ROUND = slice(-1, None)

@@ -12,7 +12,7 @@ from .._runtime.memory import HOST, require_memory
 from .._runtime.products import int8_steps
 from ..design._design import Design
 from ..design._kernels import kernel_from_sums
-from ..design._penalty import PenalisedFeatures, as_matrix
+from ..nuisances._penalty import PenalisedFeatures, as_matrix
 
 _KERNELS = ("linear", "rbf", "laplacian", "poly")
 

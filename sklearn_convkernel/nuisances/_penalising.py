@@ -15,7 +15,11 @@ from .._runtime.memory import spans
 from ..design._design import Design
 from ..design._feature_matrix import FeatureMatrix
 from ..design._kernels import NamedKernel
-from ..design._penalty import (
+from ..solvers._leave_out import Errors, LeaveOut
+from ..training._copies import copies_in_gram
+from ..training._set import TrainingSet
+from ._pairs import Pairs, check_nuisances
+from ._penalty import (
     PenalisedFeatures,
     differences_of,
     from_pairs,
@@ -23,10 +27,6 @@ from ..design._penalty import (
     own_products,
     whitener_of,
 )
-from ..solvers._leave_out import Errors, LeaveOut
-from ..training._copies import copies_in_gram
-from ..training._set import TrainingSet
-from ._pairs import Pairs, check_nuisances
 
 # The ridge is this share of the features' total variance, for each pair.
 _RIDGE = 1 / 20_000

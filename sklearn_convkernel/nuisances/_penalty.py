@@ -14,8 +14,8 @@ import torch
 from .._runtime.device import to_numpy, to_tensor, torch_dtype
 from .._runtime.memory import HOST, require_memory
 from .._runtime.products import Block, Int8Block, add_inner_products
-from ._feature_matrix import FeatureMatrix, KeptFeatures, Rows
-from ._kernels import NamedKernel
+from ..design._feature_matrix import FeatureMatrix, KeptFeatures, Rows
+from ..design._kernels import NamedKernel
 
 
 @dataclass(frozen=True, kw_only=True)
