@@ -120,7 +120,7 @@ def test_large_images_are_sent_to_the_random_features(backend):
 
 
 @pytest.mark.parametrize(
-    ("sides", "invariance"), [((1, 500), None), ((300, 1), None), ((1, 200), "dihedral")]
+    ("sides", "invariance"), [((1, 1500), None), ((1000, 1), None), ((1, 700), "dihedral")]
 )
 @needs_glibc
 def test_thin_images_are_refused_where_they_would_not_fit(rng, free_memory, sides, invariance):

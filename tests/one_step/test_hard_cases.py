@@ -17,7 +17,6 @@ from sklearn_convkernel import (
 from sklearn_convkernel.one_step._pilot import Choice, Recipe
 from sklearn_convkernel.solvers._batch_flow import BatchFlow
 from sklearn_convkernel.training._set import TrainingSet
-from tests.models import small_features
 
 QUICK = {"effort": 0.15, "random_state": 0}
 
@@ -215,11 +214,13 @@ def test_the_intervals_follow_the_error(rng):
     assert all(0.85 < quarter.mean() < 0.96 for quarter in np.split(is_covered, 4))
 
 
-def test_rounds_on_clean_targets_need_no_eigendecompositions(rng, monkeypatch):
-    heights = [rng.uniform(50, 100, n) for n in rng.integers(1, 6, 1600)]
-    X = spots(rng, heights, 12, 1) + rng.normal(0, 0.1, (1600, 12, 12)).astype(np.float32)
-    y = np.array([at.sum() for at in heights])
+def test_the_long_rounds_that_clean_targets_ask_for_need_no_eigendecompositions(rng, monkeypatch):
+    causes = rng.standard_normal((500, 30)) * np.logspace(0, -2, 30)
+    X = causes @ rng.standard_normal((30, 1100)) / 1100**0.5
+    y = (causes / causes.std(axis=0)).sum(axis=1) + 0.1 * rng.standard_normal(500)
+    model = BoostedExpmKernelRegressor(flow_time=500, batch_size=200, max_iter=6, random_state=0)
+    expected = model.fit(X[:400], y[:400]).predict(X[400:])
     monkeypatch.delattr(BatchFlow, "solve_by_spectrum")
-    features = small_features().set_params(n_components=1200, windows="mean")
-    model = BoostedExpmKernelRegressor(features=features, batch_size=700, random_state=0)
-    assert model.fit(X[:1500], y[:1500]).score(X[1500:], y[1500:]) > 0.995
+    actual = model.fit(np.float32(X[:400]), y[:400]).predict(np.float32(X[400:]))
+    assert np.abs(actual - expected).max() < 1e-3 * y.std()
+    assert model.set_params(flow_time="auto").fit(np.float32(X), y).score(X, y) > 0.999
