@@ -16,7 +16,9 @@ def main() -> None:
         images, labels = cifar.first(n_images)[:2]
         planes = torch.from_numpy(images).permute(0, 3, 1, 2)
         images = torch.nn.functional.interpolate(planes, side, mode="bilinear").numpy()
-        model, fitting = timed(ConvKernelClassifier(random_state=0).fit, images, labels)
+        model, fitting = timed(
+            ConvKernelClassifier(nuisances=None, random_state=0).fit, images, labels
+        )
         _, predicting = timed(model.predict, images[:100])
         print_row(f"{n_images:,}", side, f"{fitting:.1f}", f"{predicting:.1f}")
 

@@ -133,7 +133,9 @@ def one_step_rows(n_images: int, effort: float, options: Any) -> Iterator[Row]:
     data = load_cifar(options.cifar, n_test).first(n_train) if options.cifar else None
     is_real = data is not None and len(data.x_train) == n_train
     data = data if is_real else Data(*made_up_images(n_train), *made_up_images(n_test))
-    model = ConvKernelClassifier(effort=effort / options.shrink**0.5, device=options.device)
+    model = ConvKernelClassifier(
+        nuisances=None, effort=effort / options.shrink**0.5, device=options.device
+    )
     # The kernels are compiled once for each image size, which is not part of a fit.
     model.set_params(random_state=0).fit(*data.first(1000)[:2])
     probabilities, seconds = timed(lambda: model.fit(*data[:2]).predict_proba(data.x_test))

@@ -22,7 +22,9 @@ def main() -> None:
             nullcontext(),
         ):
             with context:
-                model = ConvKernelClassifier(kernel=kernel, device="cpu", random_state=0)
+                model = ConvKernelClassifier(
+                    nuisances=None, kernel=kernel, device="cpu", random_state=0
+                )
                 seconds = timed(model.fit, data.x_train, data.y_train)[1]
             predictions.append(model.predict(images))
             cells.append(f"{100 * np.mean(predictions[-1] == labels):.2f}, {seconds:.0f}")

@@ -27,7 +27,7 @@ def main() -> None:
             link.symlink_to(files[index].resolve())
         train = load_image_folder(few, SIDE, memmap_path=Path(scratch, "train.npy"))
         test = load_image_folder(options.data / "val", SIDE, target_names=train.target_names)
-        model = ConvKernelClassifier(random_state=0)
+        model = ConvKernelClassifier(nuisances=None, random_state=0)
         accuracy, seconds = timed(
             lambda: model.fit(train.images, train.target).score(test.images, test.target)
         )

@@ -39,11 +39,11 @@ def median_seconds(method: object, images: np.ndarray, repeats: int) -> float:
 
 
 def report_classifier(name: str, data: Data, with_peer: bool) -> None:
-    model = ConvKernelClassifier(random_state=0).fit(data.x_train, data.y_train)
+    model = ConvKernelClassifier(nuisances=None, random_state=0).fit(data.x_train, data.y_train)
     candidates = [model]
     if with_peer:
         choices = {key: getattr(model, f"{key}_") for key in ("invariance", "windows", "whiten")}
-        fixed = ConvKernelClassifier(random_state=0, **choices)
+        fixed = ConvKernelClassifier(nuisances=None, random_state=0, **choices)
         peer = CalibratedClassifierCV(fixed, method="temperature", ensemble=False)
         candidates.append(peer.fit(data.x_train, data.y_train))
     probabilities = [candidate.predict_proba(data.x_test) for candidate in candidates]
@@ -67,10 +67,11 @@ def report_classifier(name: str, data: Data, with_peer: bool) -> None:
 def report_regressor(name: str, data: Data) -> None:
     model = ConvKernelRegressor(random_state=0).fit(data.x_train, data.y_train)
     mean, std = model.predict(data.x_test, return_std=True)
-    coverage = np.mean(np.abs(mean - data.y_test) < 1.645 * std)
+    is_covered = (np.abs(mean - data.y_test) < 1.645 * std)[mean.argsort()]
+    quarters = ", ".join(f"{part.mean():.1%}" for part in np.array_split(is_covered, 4))
     shuffled = RANDOM.permuted(data.x_test[:200].reshape(200, -1), axis=1)
     wider = model.predict(shuffled.reshape(data.x_test[:200].shape), return_std=True)[1]
-    print(f"{name}: 90% intervals cover {coverage:.1%}.", end=" ")
+    print(f"{name}: 90% intervals cover {quarters}, from the lowest predictions up.", end=" ")
     print(f"With shuffled pixels they are {np.median(wider) / np.median(std):.1f} times as wide.")
 
 
@@ -83,7 +84,7 @@ def share_of_peaks_on_marks(side: int, size: int) -> float:
     corners = RANDOM.integers(side - size + 1, size=(500, 2))
     for image, label, (y, x) in zip(images, labels, corners, strict=True):
         image[y : y + size, x : x + size] += marks[label]
-    model = ConvKernelClassifier(random_state=0).fit(images[:300], labels[:300])
+    model = ConvKernelClassifier(nuisances=None, random_state=0).fit(images[:300], labels[:300])
     peaks = np.divmod(model.explain(images[300:]).reshape(200, -1).argmax(axis=1), side)
     return np.isin(np.column_stack(peaks) - corners[300:], range(size)).all(axis=1).mean()
 

@@ -17,7 +17,7 @@ def main() -> None:
     # The kernel is compiled once per installation, which is not part of a fit.
     ConvKernelClassifier(effort=0.1).fit(*data.rows(slice(None, None, 100))[:2])
 
-    model = ConvKernelClassifier(random_state=0)
+    model = ConvKernelClassifier(nuisances=None, random_state=0)
     ours, seconds = timed(fit_and_call, model, data)
     theirs = cnn_outputs(*data[:3], N_VIEWS[model.invariance_], seconds, seed=0)
     print_header("fit and predict, s", "one step, %", "CNN, %")
