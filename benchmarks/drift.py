@@ -28,7 +28,7 @@ from reporting import calibration_error
 from scipy.ndimage import gaussian_filter, median_filter, uniform_filter1d
 from torch.nn.functional import affine_grid, grid_sample
 
-N_IMAGES, N_IMAGES_FOR_DINOV2 = 400, 64
+N_IMAGES, N_IMAGES_FOR_DINOV2 = 400, 50
 KNOWN = ("blur", "dim", "gamma", "noise", "JPEG", "zoom")
 OTHER = ("motion", "stripes", "dead pixels", "denoised")
 

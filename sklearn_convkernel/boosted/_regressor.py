@@ -123,7 +123,8 @@ class BoostedExpmKernelRegressor(Regression, BaseBoostedExpm):
     kernel_ : str or callable
         The kernel that was used; a fitted clone, if it is an estimator.
     gamma_ : float
-        The `gamma` that was used. Only a kernel with a name has one.
+        The `gamma` that was used, which is divided by the share of the features' variance that
+        `nuisances` leave. Only a kernel with a name has one.
     degree_, coef0_
         The `degree` and `coef0` that were used.
     channels_ : dict or None

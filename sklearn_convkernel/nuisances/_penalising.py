@@ -30,6 +30,11 @@ from ._penalty import (
 
 # The ridge is this share of the features' total variance, for each pair.
 _RIDGE = 1 / 20_000
+# A model of many rows has a use for the penalised directions, so past this many the ridge grows.
+_MOST_ROWS_AT_FULL_STRENGTH, _MOST_WEAKENING = 1500, 10
+# It must outweigh the rounding in the products of the differences this many times.
+_ROUNDINGS = 100
+_LEAST_VARIANCE_LEFT = 1e-3
 _MOST_SCORED_ROWS = 512
 # What the penalty may cost in held-out R^2. That of coded classes can fall by a few per cent of
 # itself even where accuracy rises, but a regressor's is its score.
@@ -57,43 +62,42 @@ def penalise(
 
     with trusted_pixels():
         differences = differences_of(features, len(pairs), parts())
-    products, rows = (
-        own_products(features, differences),
-        data.sample_rows(_MOST_SCORED_ROWS, 0),
-    )
+    products, rows = own_products(features, differences), data.sample_rows(_MOST_SCORED_ROWS, 0)
     gram = NamedKernel("linear", features, features).gram(rows)
     if (variance := float(gram.diagonal().mean() - gram.double().mean())) <= 0:
         return design, features
-    # Rounding in the products must not outweigh the ridge.
-    ridge = max(
-        _RIDGE * variance, 100 * torch.finfo(gram.dtype).eps * float(products.diagonal().mean())
-    )
+    weakening = float(np.clip(len(data) / _MOST_ROWS_AT_FULL_STRENGTH, 1, _MOST_WEAKENING))
+    rounding = torch.finfo(gram.dtype).eps * float(products.diagonal().mean())
+    ridge = max(_RIDGE * weakening * variance, _ROUNDINGS * rounding)
 
     def whitener(kinds: list[int]) -> torch.Tensor:
         is_used = np.isin(pairs.kind_of, kinds)
         return whitener_of(products, ridge * is_used.sum(), is_used)
 
-    kinds = list(range(len(pairs.kinds)))
-    cross = (
-        None
-        if features.is_computed
-        else inner_products(features, np.arange(len(data)), differences)
-    )
+    kinds, every_row = list(range(len(pairs.kinds))), np.arange(len(data))
+    cross = None if features.is_computed else inner_products(features, every_row, differences)
+    own = (inner_products(features, rows, differences) if cross is None else cross[rows]).double()
     if is_auto:
-        own = inner_products(features, rows, differences) if cross is None else cross[rows]
-        kinds = _harmless(
-            kinds, data.subset(rows), gram, lambda some: own.double() @ whitener(some)
-        )
+        kinds = _harmless(kinds, data.subset(rows), gram, lambda some: own @ whitener(some))
     if not kinds:
         return design, features
-    design = replace(design, nuisances=tuple(pairs.kinds[index] for index in kinds))
+    # The penalty takes most of the variance, which would leave a kernel of this gamma near linear.
+    left = (
+        1 - float((own @ (whitening := whitener(kinds))).var(dim=0, correction=0).sum()) / variance
+    )
+    gamma = (
+        design.gamma / max(left, _LEAST_VARIANCE_LEFT)
+        if design.kernel != "linear"
+        else design.gamma
+    )
+    design = replace(design, gamma=gamma, nuisances=tuple(pairs.kinds[index] for index in kinds))
     if is_dual:
         used = np.isin(pairs.kind_of, kinds)
         before, after = np.array(features.samples[pairs.rows[used]]), np.concatenate(changed)[used]
         design = replace(
             design, pairs={"before": before, "after": after, "ridge": ridge * len(after)}
         )
-    return design, PenalisedFeatures.under(features, differences, to_numpy(whitener(kinds)), cross)
+    return design, PenalisedFeatures.under(features, differences, to_numpy(whitening), cross)
 
 
 def _harmless(
@@ -105,11 +109,8 @@ def _harmless(
     """Drop the most harmful kinds, until the others together do not clearly lose."""
     leave_out = LeaveOut.of(data.with_copies(partial(copies_in_gram, gram)), gram.device)
     plain = leave_out.errors(gram)
-    margin = (
-        _HARMLESS_SHARE * max(0, plain.score)
-        if data.is_classification
-        else _HARMLESS_FOR_REGRESSION
-    )
+    of_classes = _HARMLESS_SHARE * max(0, plain.score)
+    margin = of_classes if data.is_classification else _HARMLESS_FOR_REGRESSION
 
     def errors(some: list[int]) -> Errors:
         projections = project(some).to(gram.dtype)

@@ -44,7 +44,7 @@ def data(digits):
 
 @pytest.fixture
 def mapped(data):
-    """The features of the training and the new images, times the dense (I + D^T D / ridge)^-1/2."""
+    """The training and new features times (I + D^T D / ridge)^-1/2, and the variance before it."""
     model = BoostedExpmKernelRegressor(nuisances=[smear], solver="dual", **NESTED, **FIXED)
     pairs, (images, _, new) = model.fit(*data[:2]).nuisance_pairs_, data
 
@@ -56,11 +56,11 @@ def mapped(data):
     deltas = features((raw + np.roll(raw, 1, axis=2)) / 2) - features(raw)
     ridge = len(deltas) * features(images).var(axis=0).sum() / 20_000
     matrix = fractional_matrix_power(np.eye(256) + deltas.T @ deltas / ridge, -0.5).real
-    return features(images) @ matrix, features(new) @ matrix
+    return features(images) @ matrix, features(new) @ matrix, features(images).var(axis=0).sum()
 
 
 def test_one_solve_is_the_flow_of_the_dense_tangent_kernel(data, mapped):
-    (images, y, new), (train, test) = data, (at - mapped[0].mean(axis=0) for at in mapped)
+    (images, y, new), (train, test) = data, (at - mapped[0].mean(axis=0) for at in mapped[:2])
     block = np.block([[-train @ train.T, (y - y.mean())[:, None]], [np.zeros((1, 81))]])
     expected = test @ train.T @ expm(20 * block)[:80, 80] + y.mean()
     model = BoostedExpmKernelRegressor(nuisances=[smear], **NESTED, **FIXED).fit(images, y)
@@ -83,7 +83,8 @@ def test_every_route_is_the_plain_fit_of_the_mapped_features(
     data, mapped, keep, monkeypatch, kept, batch_size, settings
 ):
     plain = BoostedExpmKernelRegressor(batch_size=batch_size, **settings, **FIXED)
-    expected = plain.fit(mapped[0], data[1]).predict(mapped[1])
+    left = mapped[0].var(axis=0).sum() / mapped[2]
+    expected = clone(plain).set_params(gamma=0.3 / left).fit(mapped[0], data[1]).predict(mapped[1])
     keep(kept)
     monkeypatch.setattr(_features, "_COLUMNS_PER_BLOCK", 128)
     monkeypatch.setattr(_penalising, "PART_BYTES", 40 * data[0][0].nbytes)
@@ -109,7 +110,7 @@ def test_warm_starts_and_checkpoints_keep_the_penalty(data, tmp_path, monkeypatc
     assert_array_equal(model.fit(*data[:2]).predict(data[2]), expected)
 
 
-@pytest.mark.parametrize("settings", [{}, {"kernel": "rbf"}, {"augment": torch.clone}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"kernel": "rbf"}, {"augment": torch.clone}], ids="".join)
 def test_a_card_and_workers_give_the_same_model(data, settings):
     model = BoostedExpmKernelRegressor(
         nuisances="auto", batch_size=30, **NESTED, **FIXED, **settings
