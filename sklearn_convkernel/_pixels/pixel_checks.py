@@ -108,7 +108,9 @@ def _are_far(
 def _shows_a_source(values: np.ndarray, known: Channels) -> bool:
     """Another unit would also move the background, and a fill value has one level."""
     lower, middle, upper = np.nanquantile(values, [0.25, 0.5, 0.75])
-    is_usual = abs(middle - known.mean) < _FAR_BATCH * known.most_deviation
+    is_usual = (
+        max(abs(middle - known.mean), (upper - lower) / 2) < _FAR_BATCH * known.most_deviation
+    )
     outliers = values[(values < known.low) | (values > known.high)]
     return is_usual and known.low <= lower < upper <= known.high and len(np.unique(outliers)) > 1
 
