@@ -84,7 +84,7 @@ class PretrainedFeatures(ImageStep):
         limits "low" and "high" past which a value is an outlier.
     mixing_ : ndarray of shape (n_passes * n_network_channels, n_bands)
         What the network's channels are made of.
-    mean_, scale_ : ndarray of shape (n_features_out_,)
+    mean_, scale_ : ndarray of shape (n_features,)
         What is taken off each feature, and what it is then divided by.
     n_features_out_ : int
         The number of features.
@@ -161,7 +161,7 @@ class PretrainedFeatures(ImageStep):
 
         Returns
         -------
-        features : ndarray of shape (n_images, n_features_out_)
+        features : ndarray of shape (n_images, n_features)
         """
         return to_numpy(self._features(X, HOST))
 
@@ -176,7 +176,7 @@ class PretrainedFeatures(ImageStep):
 
         Yields
         ------
-        block : ndarray or tensor of shape (n_images, n_features_out_)
+        block : ndarray or tensor of shape (n_images, n_features)
         """
         block = self._features(X, HOST if device is None else resolve_device(device))
         yield to_numpy(block) if device is None else block
