@@ -3,9 +3,12 @@
 The peer for probabilities is the same estimator inside scikit-learn's temperature scaling.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from common import Data, cifar_parser, load_cifar, load_sets, print_header, print_row, timed
+from scipy.ndimage import gaussian_filter
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.metrics import log_loss
 from small_data import is_regression
@@ -47,7 +50,7 @@ def report_classifier(name: str, data: Data, with_peer: bool) -> None:
         peer = CalibratedClassifierCV(fixed, method="temperature", ensemble=False)
         candidates.append(peer.fit(data.x_train, data.y_train))
     probabilities = [candidate.predict_proba(data.x_test) for candidate in candidates]
-    some = data.x_test[RANDOM.permutation(len(data.x_test))[:256]]
+    some = data.x_test[RANDOM.permutation(len(data.x_test))[:128]]
     expected = model.decision_function(some[:16])
     error = np.abs(model.to_torch()(torch.tensor(some[:16])).numpy() - expected).max()
     drops = score_drops(model, some)
@@ -75,28 +78,60 @@ def report_regressor(name: str, data: Data) -> None:
     print(f"With shuffled pixels they are {np.median(wider) / np.median(std):.1f} times as wide.")
 
 
-def share_of_peaks_on_marks(side: int, size: int) -> float:
-    """Three kinds of mark, at random places in noise."""
-    marks = np.zeros((3, size, size))
-    marks[0], marks[1, size // 2], marks[1, :, size // 2] = 1, 1, 1
-    marks[2] = -np.maximum(np.eye(size), np.eye(size)[::-1])
-    images, labels = 0.2 * RANDOM.standard_normal((500, side, side)), np.arange(500) % 3
-    corners = RANDOM.integers(side - size + 1, size=(500, 2))
-    for image, label, (y, x) in zip(images, labels, corners, strict=True):
-        image[y : y + size, x : x + size] += marks[label]
-    model = ConvKernelClassifier(nuisances=None, random_state=0).fit(images[:300], labels[:300])
-    peaks = np.divmod(model.explain(images[300:]).reshape(200, -1).argmax(axis=1), side)
-    return np.isin(np.column_stack(peaks) - corners[300:], range(size)).all(axis=1).mean()
+def marked(textures: np.ndarray, count: int, random: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """Images with nothing, a bright scratch or a dark blob; their labels; and the marks."""
+    images = random.choice(textures, count).astype(np.float32)
+    labels, masks = np.arange(count) % 3, np.zeros(images.shape[:3], bool)
+    side = images.shape[1]
+    for image, label, mask in zip(images, labels, masks, strict=True):
+        image[:] = np.rot90(image, random.integers(4))
+        y, x = np.indices(mask.shape) - side * random.uniform(0.25, 0.75, (2, 1, 1))
+        place = (x + 1j * y) * np.exp(1j * random.uniform(0, np.pi))
+        scratch = (abs(place.real) < random.uniform(0.2, 0.35) * side) & (abs(place.imag) < 1)
+        mask[:] = (False, scratch, abs(place) < random.uniform(0.05, 0.1) * side)[label]
+        depth = (0, 1, -1)[label] * max(25, 2.5 * image.std())
+        image += depth * gaussian_filter(1.0 * mask, 0.5)[..., None]
+    return images.clip(0, 255).astype(np.uint8), labels, masks
+
+
+def plain_gradient_maps(model: Any, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The gradient times the distance from the mean, slightly smoothed: the usual peer."""
+    module, gradients = model.to_torch(), []
+    for image, label in zip(torch.tensor(images).float(), labels, strict=True):
+        gradients += torch.autograd.grad(module(image.requires_grad_()[None])[0, label], image)
+    evidence = (np.stack(gradients) * (images - images.mean(axis=(0, 1, 2)))).sum(axis=3)
+    return gaussian_filter(evidence, images.shape[1] / 48, axes=(1, 2))
+
+
+def report_marks(name: str, data: Data, n_seeds: int) -> None:
+    """Intersection over union of each mark with as many of the hottest pixels."""
+    overlaps = []
+    for seed in range(n_seeds):
+        random = np.random.default_rng(seed)
+        model = ConvKernelClassifier(random_state=seed).fit(*marked(data.x_train, 240, random)[:2])
+        images, labels, masks = (
+            at[np.arange(36) % 3 > 0] for at in marked(data.x_test, 36, random)
+        )
+        maps = np.stack([model.explain(images, labels), plain_gradient_maps(model, images, labels)])
+        ranks = (-maps).reshape(2, len(masks), -1).argsort().argsort().reshape(maps.shape)
+        hot = ranks < masks.sum(axis=(1, 2), keepdims=True)
+        each = (hot & masks).sum(axis=(2, 3)) / (hot | masks).sum(axis=(2, 3))
+        overlaps.append(each.reshape(2, -1, 2).mean(axis=1).T)
+    print_row(name, *(f"{ours:.2f}, {peer:.2f}" for ours, peer in np.mean(overlaps, axis=0)))
 
 
 def main() -> None:
     parser = cifar_parser(__doc__)
     parser.add_argument("sets", nargs="*", help="further .npz files of uint8 images (n, h, w, c)")
     parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument("--marks", action="store_true", help="heat maps of made-up marks instead")
     options = parser.parse_args()
     sets = {"CIFAR-10": load_cifar(options.data).first(1280)} | load_sets(options.sets)
-    for side, size in ((32, 3), (64, 5)):
-        print(f"Peaks on a {size}-pixel mark of {side}: {share_of_peaks_on_marks(side, size):.1%}")
+    if options.marks:
+        print_header("textures", "scratches: ours, peer", "blobs: ours, peer")
+        for name, data in load_sets(options.sets).items():
+            report_marks(name, data, n_seeds=3)
+        return
     for name, data in sets.items():
         if is_regression(data):
             report_regressor(name, data)

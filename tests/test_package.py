@@ -18,9 +18,10 @@ MAY_IMPORT = {
     "_sklearn": {"_runtime"},
     "design": {*COMMON, "training"},
     "solvers": {*COMMON, "design", "training"},
-    "export": {*COMMON, "design", "nuisances"},
-    "boosted": {*COMMON, "design", "export", "nuisances", "solvers", "training"},
+    "export": {*COMMON, "design", "novelty", "nuisances"},
+    "boosted": {*COMMON, "design", "export", "novelty", "nuisances", "solvers", "training"},
     "nuisances": {*COMMON, "design", "solvers", "training"},
+    "novelty": {*COMMON, "design", "nuisances", "training"},
     "one_step": {
         *COMMON,
         "boosted",

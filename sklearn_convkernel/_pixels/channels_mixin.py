@@ -45,6 +45,12 @@ class ChannelsMixin:
         """A view of the samples, against which the statistics broadcast."""
         return samples
 
+    def _filled(self, samples: np.ndarray) -> np.ndarray:
+        """A copy with the channel's mean in each missing pixel."""
+        images, channels = self._as_measured(filled := samples.copy()), self.channels_ or {}
+        np.copyto(images, channels["mean"], "unsafe", np.isnan(images))
+        return filled
+
     def _channels(self) -> Channels | None:
         """None for a model that has no statistics, as one saved in format 1."""
         return None if self.channels_ is None else _as_channels(self.channels_)
@@ -63,8 +69,6 @@ class ChannelsMixin:
 
 
 def _as_channels(fitted: dict[str, Any]) -> Channels:
-    # Format 2 always compressed outliers.
-    fitted = {"drops_outliers": np.zeros_like(fitted["mean"])} | fitted
     return Channels(*(fitted[name] for name in Channels._fields))
 
 

@@ -5,8 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._runtime.device import needs_float64
 from .channels import standardized, without_outliers
 from .images import channel_axes
+
+# In standard deviations.
+_MOST_NARROW_OFFSET = 100
 
 
 def own_tensor(array: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -25,10 +29,16 @@ class ChannelScaling(torch.nn.Module):
         self.drops_outliers = bool(np.any((channels or {}).get("drops_outliers")))
         if channels:
             # Pixels with a large offset need their own precision until it is taken off.
-            is_wide = np.result_type(channels["dtype"], np.float32) == np.float64
+            has_offset = np.any(np.abs(channels["mean"]) > _MOST_NARROW_OFFSET * channels["scale"])
+            is_wide = has_offset or needs_float64(channels["scale"].reshape(1, -1))
+            is_wide = is_wide and np.result_type(channels["dtype"], np.float32) == np.float64
             fields = [channels[name] for name in ("mean", "scale", "low", "high")]
             statistics = own_tensor(fields, torch.float64 if is_wide else torch.float32)
         self.register_buffer("statistics", statistics)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.statistics is not None and self.statistics.dtype == torch.float64
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         if self.statistics is None:

@@ -21,7 +21,7 @@ _FAINT, _FAINT_BATCH = 50, 12
 _FAR, _FAR_BATCH = 8, 2
 # A dark image has only the lowest few levels of its unit, and a rescaled one has many.
 _MOST_DARK_LEVELS = 8
-# A share both of the usual peak and of the images.
+# As a share of the usual peak.
 _CLEARLY_NEGATIVE = 0.25
 _RARE = 0.1
 # Distances from a fence, in units of the distance between the fences.
@@ -58,7 +58,7 @@ def warn_of_other_unit(
             values, summary, known, channels, kept_dtype, _FAR_BATCH if is_telling else _FAR
         )
         faint = _are_faint(values, summary.peaks, known, kept_dtype)
-        if (far | faint).mean() >= _NEARLY_ALL or has_moved or _has_turned_negative(summary, known):
+        if (far | faint).mean() >= _NEARLY_ALL or has_moved or _has_turned_negative(values, known):
             return warn("X", index, values, known)
 
     if len(images) == 1:
@@ -126,10 +126,10 @@ def _are_faint(
     return faint & (faint.any() and (is_rescaled_mask or _has_many_levels(values[faint])))
 
 
-def _has_turned_negative(summary: ImageSummary, known: Channels) -> bool:
-    """As when images of 0 to 1 come standardised, or as -1 to 1."""
-    is_negative = summary.least < -_CLEARLY_NEGATIVE * known.usual_peak
-    return bool(known.share_negative == 0 and is_negative.mean() > _CLEARLY_NEGATIVE)
+def _has_turned_negative(values: np.ndarray, known: Channels) -> bool:
+    """As when images of 0 to 1 come standardised, or as -1 to 1. Noise takes fewer values there."""
+    is_negative = thinned(values) < -_CLEARLY_NEGATIVE * known.usual_peak
+    return bool(known.share_negative == 0 and is_negative.mean() > _RARE)
 
 
 def _has_moved_to_0_to_1(values: np.ndarray, summary: ImageSummary, known: Channels) -> bool:

@@ -1,6 +1,7 @@
 """The format of saved estimators, and the migrations that open older ones."""
 
 import inspect
+import math
 from typing import Any, NamedTuple
 
 from sklearn.base import BaseEstimator
@@ -29,6 +30,11 @@ _UNSCALED = {"channels_": None, "scale_channels_": False}
 
 def _of_estimator(*names: str) -> dict[str, Any]:
     return {name: lambda state, name=name: getattr(state["estimator_"], name) for name in names}
+
+
+def _with_compression(state: dict[str, Any]) -> dict[str, Any] | None:
+    channels = state["channels_"]
+    return channels and channels | {"drops_outliers": 0 * channels["mean"]}
 
 
 MIGRATIONS = (
@@ -65,7 +71,15 @@ MIGRATIONS = (
         },
     ),
     Added(3, _BOOSTED, {"nuisances": None}, {"nuisances_": (), "nuisance_pairs_": None}),
+    Added(3, _BOOSTED, {}, {"region_": None}),
+    Added(
+        3,
+        (*_BOOSTED, *_ONE_STEP),
+        {},
+        {"held_out_": None, "held_out_score_": math.nan, "novelty_scale_": None},
+    ),
     Added(3, ("ZCATransformer", "MyrtleRandomFeatures"), {"outliers": "compress"}, {}),
+    Added(3, ("ZCATransformer", *_MYRTLE, *_BOOSTED), {}, {"channels_": _with_compression}),
     Added(
         3,
         ("BoostedExpmKernelClassifier", "ConvKernelClassifier"),

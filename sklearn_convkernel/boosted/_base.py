@@ -21,9 +21,7 @@ from ._input import BoostedInput
 from ._learner import Learner
 from ._parameters import BoostedParameters
 from ._predictor import Members, Predictor
-from ._warm_start import Earlier, earlier_fit, summary
-
-_CALIBRATED = "calibration_", "class_offsets_", "n_held_out_"
+from ._warm_start import Earlier, earlier_fit, has_same_rows, summary
 
 
 class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
@@ -83,6 +81,10 @@ class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
         # Under augmentation each copy gets its own draws, so copies stay apart.
         most_rows = max(self.batch_size, MOST_MERGED_ROWS) if self.augment is None else 0
         data, seed = merged(given, most_rows, self._is_precomputed()), draw_seed(self.random_state)
+        if previous and not has_same_rows(previous, data):
+            self._keep_classes(previous)
+        else:
+            self._check_learnable(data)
         # Format 1 did not merge copies, so its checkpoints are of the rows as they were given.
         may_resume = self.checkpoint_dir is not None and data is not given and sample_weight is None
         is_begun = may_resume and self._journal(self._coded(given), None, seed).load("start")
@@ -108,11 +110,10 @@ class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
         if earlier:
             self.data_summary_["rows"] = earlier.seen_rows
         if not earlier or (earlier.recalibrates and tuning.held_out):
-            self._calibrate(data, tuning.held_out, predictor.usual_features)
+            self._assess(data, tuning.held_out, predictor.usual_features)
         else:
-            self.__dict__.update(
-                {name: at for name, at in vars(previous).items() if name in _CALIBRATED}
-            )
+            self._assess_as(previous)
+            self._keep_held_out(data, tuning.held_out)
         return tuning
 
     def _journal(self, data: TrainingSet, earlier: Earlier | None, seed: int) -> Journal:
@@ -138,7 +139,7 @@ class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
         self.coef_path_, self.intercept_path_ = predictor.path, predictor.intercepts
         if predictor.training is not None:
             self.X_fit_ = predictor.training
-        self._cache = predictor.cache
+        self.region_, self._cache = predictor.region, predictor.cache
         self.n_iter_, n_outputs = predictor.intercepts.shape
         time, self.validation_scores_ = tuning.flow_time, tuning.scores
         has_tasks = isinstance(self.flow_time, str) and not is_classifier(self) and n_outputs > 1
@@ -152,7 +153,8 @@ class BaseBoostedExpm(BoostedParameters, BoostedInput, Learner):
         design = Design(self._resources(), *steps, *kernel, self.channels_, *fitted)
         model = self.solver_ == "primal", self.coef_path_, self.intercept_path_
         usual = self.calibration_["usual_features"] if isinstance(self.calibration_, dict) else None
-        return [(1, Predictor(design, *model, getattr(self, "X_fit_", None), usual, self._cache))]
+        training = getattr(self, "X_fit_", None)
+        return [(1, Predictor(design, *model, training, usual, self._cache, self.region_))]
 
     def _shape_like_targets(self, columns: np.ndarray) -> np.ndarray:
         return columns

@@ -10,8 +10,10 @@ class too low, so a class whose held-out scores show that first gets an offset.
 import math
 
 import numpy as np
+import torch
 from scipy.optimize import minimize
 from scipy.special import log_expit, log_softmax
+from torch.nn.functional import softplus
 
 # The width of the softplus, in probability.
 _SOFTNESS = 0.05
@@ -22,6 +24,22 @@ _LEAST_SLOPE, _MOST_SLOPE = 1e-3, 1e3
 _PRIOR_WEIGHT = 0.01
 # The log likelihood that the offset of one class must gain. Among many, chance alone gives more.
 _LEAST_GAIN = 3
+
+
+class Link(torch.nn.Module):
+    """The exponential of `log_probabilities`, from outputs (samples, outputs), for export."""
+
+    def __init__(self, link: np.ndarray, are_labels: bool) -> None:
+        super().__init__()
+        self.link, self.are_labels = link.tolist(), are_labels
+
+    def forward(self, outputs: torch.Tensor) -> torch.Tensor:
+        is_paired = self.are_labels or outputs.shape[1] == 1
+        scores = torch.stack([-outputs, outputs], dim=-1) if is_paired else outputs[:, None]
+        bent = (scores + 1) / (2 * _SOFTNESS)
+        logs = torch.where(bent < -10, bent, softplus(bent.clamp(min=-10)).log())
+        chances = (self.link[0] * scores + self.link[1] * logs).softmax(dim=-1)
+        return chances[..., 1] if self.are_labels else chances[:, 0]
 
 
 def calibrate(

@@ -18,12 +18,16 @@ from .._sklearn.inputs import unmasked
 from .._sklearn.parameters import check_choice, check_number
 from ..training._copies import row_ids
 from ..training._set import HeldOut, TrainingSet
-from ._calibration import against_the_rest, calibrate, log_probabilities, with_top
+from ._calibration import Link, against_the_rest, calibrate, log_probabilities, with_top
 from ._heat_maps import Choose
 from ._learner import Learner
 
 
 class Classification(ClassifierMixin, Learner):
+    @property
+    def held_out_proba_(self) -> np.ndarray:
+        return self._for_each_row(self._calibrated(self._held_out()["outputs"], np.exp))
+
     def decision_function(self, X: Any) -> np.ndarray:
         """The output per class; for two classes, one that is positive for `classes_[1]`.
 
@@ -101,13 +105,22 @@ class Classification(ClassifierMixin, Learner):
         self.multilabel_dtype_ = y.dtype.name if is_multilabel else None
         return y
 
+    def _check_learnable(self, data: TrainingSet) -> None:
+        if data.stratifies and (data.y == data.y[0]).all():
+            raise ValueError(f"y has only one class, {data.y[0]}. A classifier needs at least two.")
+
+    def _keep_classes(self, previous: Any) -> None:
+        if not self.multilabel_dtype_ and {*self.classes_.tolist()} <= {
+            *previous.classes_.tolist()
+        }:
+            self.classes_ = previous.classes_
+
     def _coded(self, data: TrainingSet) -> TrainingSet:
         y, weights, n_classes = data.y, data.sample_weights, len(self.classes_)
         if self.multilabel_dtype_:
             weights = weights * self._multilabel_weights(data)
             return replace(data, targets=np.where(y, 1.0, -1.0), weights=weights)
-        if not np.ptp(codes := self.classes_.searchsorted(y)):
-            raise ValueError(f"y has only one class, {y[0]}. A classifier needs at least two.")
+        codes = self.classes_.searchsorted(y)
         require_memory(
             8 * 8 * len(y) * n_classes,
             HOST,
@@ -136,7 +149,7 @@ class Classification(ClassifierMixin, Learner):
         is_binary = len(self.classes_) == 2
         weights = np.array([[-1.0], [1.0]]) if is_binary else np.eye(len(self.classes_))
         if target is None:
-            return lambda _, outputs: weights[self._alternatives(outputs).argmax(axis=1), None], 1
+            return lambda _, outputs: weights[self._alternatives(outputs()).argmax(axis=1), None], 1
         labels, codes = np.asarray(unmasked(target, "target")), self.classes_.tolist()
         if labels.shape not in ((), (n_samples,)) or not {*labels.ravel().tolist()} <= {*codes}:
             raise ValueError(
@@ -146,8 +159,8 @@ class Classification(ClassifierMixin, Learner):
         chosen = np.broadcast_to([*map(codes.index, labels.ravel().tolist())], n_samples)
         return lambda rows, _: weights[chosen[rows], None], 1
 
-    def _calibrate(self, data: TrainingSet, held_out: HeldOut | None, _: Any) -> None:
-        rows, outputs = held_out or (np.arange(0), data.targets[:0])
+    def _calibrate(self, data: TrainingSet, held_out: HeldOut | None, usual: Any) -> None:
+        rows, outputs, *_ = held_out or (np.arange(0), data.targets[:0])
         are_labels = bool(self.multilabel_dtype_) or outputs.shape[1] == 1
         known = outputs, data.targets[rows], data.calibration_weights()[rows]
         self.n_held_out_ = len(np.unique(rows))
@@ -155,16 +168,29 @@ class Classification(ClassifierMixin, Learner):
         self.calibration_, self.class_offsets_ = calibrate(*known, are_labels, may_shift)
 
     def _probabilities(self, X: Any, from_logs: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        scores = self._alternatives(self._outputs(X)[:, 0])
+        outputs = self._outputs(X)[:, 0]
         if self.n_held_out_ == 0:
             warnings.warn(
                 "No training sample could be held out, so these probabilities are not calibrated "
                 "and say little. Fit on at least two samples of each class, from several groups.",
                 stacklevel=3,
             )
+        return self._calibrated(outputs, from_logs)
+
+    def _calibrated(self, outputs: np.ndarray, from_logs: Callable[..., np.ndarray]) -> np.ndarray:
+        scores = self._alternatives(outputs)
         values = from_logs(log_probabilities(scores, self.calibration_))
         values = with_top(values, scores.argmax(axis=-1), scores.dtype)
         return values[..., 1] if self.multilabel_dtype_ else values
+
+    def _link(self) -> Link:
+        self._require_calibration()
+        return Link(self.calibration_, bool(self.multilabel_dtype_))
+
+    def _metric(self, y: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> float:
+        return float(
+            np.average((y == predictions).reshape(len(y), -1).all(axis=1), weights=weights)
+        )
 
     def _class_weights(self, totals: np.ndarray) -> np.ndarray:
         """`totals` is each class's sum of sample weights."""

@@ -32,10 +32,14 @@ def fit_member(settings: Settings, data: TrainingSet, journal: Journal) -> tuple
             model = boost(solver, schedule, tuning, dtype, journal)
         else:
             leaks = data.splits and settings.design.learns_from_labels(design, data)
-            gram_for = partial(_blind_gram, settings, data, solver) if leaks else None
-            tuning, model = solve_once(solver, schedule, data, gram_for)
+            tuning, model = solve_once(
+                solver,
+                schedule,
+                data,
+                partial(_blind_gram, settings, data, solver) if leaks else None,
+            )
         del solver  # It may hold the Gram matrix.
-        return work.predictor(*model, dtype is not None, data), tuning
+        return work.with_region(work.predictor(*model, dtype is not None, data), tuning)
 
 
 def begin_rounds(

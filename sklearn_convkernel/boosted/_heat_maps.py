@@ -1,10 +1,11 @@
-"""Heat maps: a score's gradient times each pixel's distance from its channel's mean.
+"""Heat maps: integrated gradients from a blurred copy of the image, shared out by contrast.
 
-To first order, that is how far the score would fall if the pixel were missing.
+One gradient shows only what would change the score further, which along a scratch is one point.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,17 @@ from ..design._kernels import kernel_from_sums
 from ..export._model import steps_as_module
 from ._predictor import Members, Predictor
 
-# From some rows and their outputs to the scores to be explained, as weights (rows, maps, outputs).
-Choose = Callable[[slice, np.ndarray], np.ndarray]
+# From some rows, and a function that gives their outputs, to the scores to be explained, as weights
+# (rows, maps, outputs).
+Choose = Callable[[slice, Callable[[], np.ndarray]], np.ndarray]
 
-# The maps are smoothed over this share of each side.
-_SMOOTHING = 1 / 48
+# Gaussian deviations, as shares of each side: of the blurred copy, of the neighbourhood in which
+# the pixels share their evidence, and of the last smoothing.
+_BLUR, _NEIGHBOURHOOD, _SMOOTHING = 1 / 4, 1 / 14, 1 / 128
+_LEAST_DEVIATION = 0.5  # in pixels
+# The gradient is taken at these shares of the way from the blurred copy to the image. Nearer to
+# that copy, which is unlike any training image, it says little.
+_STEPS = 0.35, 0.8
 # A source's module may keep its activations for the backward pass.
 _IMAGES_AT_ONCE = 32
 
@@ -46,22 +53,47 @@ def heat_maps(members: Members, samples: np.ndarray, choose: Choose, n_maps: int
         require_memory(16 * math.prod(shape), HOST, "The heat maps", "Pass fewer images.")
         maps, chunks = np.zeros(shape), spans(len(samples), _IMAGES_AT_ONCE)
         for rows in progress(chunks, "Heat maps", design.settings["verbose"]):
-            pixels = to_tensor(samples[rows], device, dtype).detach().requires_grad_()
-            features = [(weight, member, steps(pixels)) for weight, member, steps in branches]
-            passes = [(w, own, *_linearize(member, own.detach())) for w, member, own in features]
-            outputs = np.sum([weight * scores for weight, _, scores, _ in passes], axis=0)
-            deviations = _deviations(samples[rows], design)
-            for index, chosen in enumerate(choose(rows, outputs).swapaxes(0, 1)):
-                for weight, own, _, gradient_of in passes:
-                    slopes = gradient_of(to_tensor(weight * chosen, device, np.float64))
-                    # The targets' unit may be beyond the features' dtype.
-                    unit = float(slopes.abs().max()) or 1.0
-                    slopes = (slopes / unit).to(own.dtype)
-                    [gradient] = torch.autograd.grad(own, pixels, slopes, retain_graph=True)
-                    evidence = channels_first(to_numpy(gradient) * deviations, *layout)
-                    maps[rows, index] += unit * evidence.sum(axis=1, dtype=float)
-    maps = gaussian_filter(maps, np.multiply(_SMOOTHING, shape[2:]), axes=(2, 3))
+            images, detail, contrast = _split_detail(samples[rows], design)
+            weights = choose(rows, partial(_outputs, branches, images, device))
+            for step in _STEPS:
+                pixels = to_tensor(images - (1 - step) * detail, device, images.dtype)
+                for index, gradient, unit in _gradients(branches, pixels, weights):
+                    evidence = channels_first(gradient * detail, *layout).sum(axis=1, dtype=float)
+                    maps[rows, index] += unit / len(_STEPS) * evidence
+            maps[rows] = _shared_out(maps[rows], contrast[:, None])
     return maps if needs_float64(maps.reshape(-1, 1)) else maps.astype(dtype)
+
+
+def _outputs(branches: list[Any], images: np.ndarray, device: torch.device) -> np.ndarray:
+    pixels = to_tensor(images, device, images.dtype)
+    return np.sum([w * _linearize(at, steps(pixels))[0] for w, at, steps in branches], axis=0)
+
+
+def _gradients(
+    branches: list[Any], pixels: torch.Tensor, weights: np.ndarray
+) -> Iterator[tuple[int, np.ndarray, float]]:
+    """For each member and map: its number, and the gradient in a unit that its dtype can hold."""
+    pixels = pixels.detach().requires_grad_()
+    for weight, member, steps in branches:
+        gradient_of = _linearize(member, (features := steps(pixels)).detach())[1]
+        for index, chosen in enumerate(weights.swapaxes(0, 1)):
+            slopes = gradient_of(to_tensor(weight * chosen, pixels.device, np.float64))
+            unit = float(slopes.abs().max()) or 1.0
+            slopes = (slopes / unit).to(features.dtype)
+            [gradient] = torch.autograd.grad(features, pixels, slopes, retain_graph=True)
+            yield index, to_numpy(gradient), unit
+
+
+def _shared_out(evidence: np.ndarray, contrast: np.ndarray) -> np.ndarray:
+    """Each pixel's evidence goes to its neighbours in proportion to their contrast."""
+    nearby = _blurred(contrast, _NEIGHBOURHOOD)
+    shares = _blurred(evidence / np.where(nearby > 0, nearby, np.inf), _NEIGHBOURHOOD)
+    return _blurred(contrast * shares, _SMOOTHING)
+
+
+def _blurred(planes: np.ndarray, share: float) -> np.ndarray:
+    deviations = np.multiply(share, planes.shape[2:]).clip(min=_LEAST_DEVIATION)
+    return gaussian_filter(planes, deviations, axes=range(2, planes.ndim))
 
 
 def _extractor(predictor: Predictor) -> torch.nn.Module:
@@ -111,11 +143,23 @@ def _linearize(
     return to_numpy(outputs) + intercept, gradient_of
 
 
-def _deviations(samples: np.ndarray, design: Design) -> np.ndarray:
-    """From the channel means of the estimator or its first step. A missing pixel has none."""
-    images, step = samples.astype(float_dtype(samples), order="C"), unfrozen(design.first_step)
-    if design.channels:
-        images -= design.channels["mean"]
-    elif getattr(step, "channels_", None):
-        step._as_measured(images)[:] -= step.channels_["mean"]
-    return np.nan_to_num(images, copy=False)
+def _split_detail(samples: np.ndarray, design: Design) -> tuple[np.ndarray, ...]:
+    """The samples as floats, what blurring takes from them, and its square over the channels.
+
+    A missing pixel has no detail, and an outlier does not spread into the blurred copy.
+    """
+    images = samples.astype(np.promote_types(samples.dtype, np.float32), order="C")
+    step, scale = unfrozen(design.first_step), np.ones(samples.shape)
+    detail, usual = images.astype(np.float64), images.astype(np.float64)
+    if channels := design.channels or getattr(step, "channels_", None):
+        measured = (lambda array: array) if design.channels else step._as_measured
+        np.clip(measured(usual), channels["low"], channels["high"], out=measured(usual))
+        np.copyto(measured(usual), channels["mean"], where=np.isnan(measured(usual)))
+        measured(scale)[:] = channels["scale"]
+    planes, usual, scale = (
+        channels_first(at, *design.image_layout) for at in (detail, usual, scale)
+    )
+    background = _blurred(usual, _BLUR)
+    planes -= background
+    contrast = np.where(np.isnan(planes), 0, (usual - background) / scale) ** 2
+    return images, np.nan_to_num(detail).astype(images.dtype), contrast.sum(axis=1)

@@ -1,32 +1,36 @@
 """What the boosted and the one-step estimators share, above their members and any solver."""
 
 import copy
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, is_classifier
-from sklearn.exceptions import NotFittedError
-from sklearn.utils.validation import check_consistent_length
+from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
-from .._runtime.device import float_dtype, needs_float64, resolve_device
-from .._sklearn.formats import VersionedEstimator
+from .._runtime.device import float_dtype, needs_float64, resolve_device, to_numpy
 from .._sklearn.inputs import check_same_shape, validate_samples
 from .._sklearn.parameters import check_choice, check_n_jobs, check_verbose
 from ..export._model import ExportedModel
+from ..export._onnx import write_onnx
+from ..novelty._scale import warn_if_far
 from ..training._merging import one_per_row, validate_weights
-from ..training._set import HeldOut, TrainingSet
+from ..training._set import TrainingSet
+from ._assessment import Assessed
 from ._heat_maps import Choose, heat_maps
 from ._predictor import LAST_ROUND, Members
 
 # Outputs stay in float64 if float32 would round off this share of what the samples add to them.
 _MOST_ROUNDING = 1e-3
 _TRANSFORMS = "augment", "nuisances"
+# A row of a narrower table may lie anywhere. A wider one holds the features of an image.
+_FEWEST_IMAGE_FEATURES = 1000
 
 
-class Learner(VersionedEstimator):
+class Learner(Assessed):
     """Learns a matrix of targets. `Classification` or `Regression` codes `y` and decodes it."""
 
     # With metadata routing on, take `groups` without being asked, as the group splitters do.
@@ -38,7 +42,7 @@ class Learner(VersionedEstimator):
     # From the kind of task.
     _validate_targets: Callable[[Any], np.ndarray]
     _coded: Callable[[TrainingSet], TrainingSet]
-    _calibrate: Callable[[TrainingSet, HeldOut | None, Any], None]
+    _link: Callable[[], torch.nn.Module]
 
     # torchvision's transforms have a `get_params` of their own, which scikit-learn would take for
     # an estimator's. So both of these work on a copy without them.
@@ -56,8 +60,8 @@ class Learner(VersionedEstimator):
     def explain(self, X: Any, target: Any = None) -> np.ndarray:
         """Heat maps: how much each pixel adds to a class's score or to a predicted target.
 
-        A map is the gradient times the pixel's distance from its channel's mean, summed over the
-        channels and slightly smoothed. Positive values speak for the class, or raise the target.
+        A map shares out, among the pixels, what the score gains over a strongly blurred copy of the
+        image. Positive values speak for the class, or raise the target.
         Each step needs a `to_torch` method, and the kernel must be "linear", "rbf" or "poly".
 
         Parameters
@@ -79,21 +83,72 @@ class Learner(VersionedEstimator):
         maps = heat_maps(members, samples.reshape(-1, *self.input_shape_), choose, n_maps)
         return maps[:, 0] if n_maps == 1 else maps
 
-    def to_torch(self) -> torch.nn.Module:
-        """The model as a torch module from raw samples to scores, with all its steps.
+    def novelty(self, X: Any) -> np.ndarray:
+        """How unlike the training samples each sample is, from 0 to 1.
+
+        It is the share of held-out training samples that look more usual, so about 1% of ordinary
+        samples are above 0.99. It weighs the distance of the features from those of the training
+        samples and, in a classifier, how weak the highest output is.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+
+        Returns
+        -------
+        novelty : ndarray of shape (n_samples,)
+        """
+        members, scale = self._members(), self._novelty()
+        outputs, distances = _summed(members, self._read(X), LAST_ROUND)
+        return to_numpy(scale(torch.from_numpy(distances), torch.from_numpy(outputs[:, 0])))
+
+    def to_torch(self, output: str | Sequence[str] = "scores") -> torch.nn.Module:
+        """The model as a torch module from raw samples to its results, with all its steps.
 
         It can be differentiated, moved to any device, and exported with `torch.export` or to ONNX.
         Each step needs a `to_torch` method of its own, and the kernel a name.
 
+        Parameters
+        ----------
+        output : {"scores", "probabilities", "novelty"} or a tuple of them, default="scores"
+            What `decision_function` (for a regressor, `predict`), `predict_proba` or `novelty`
+            gives.
+
         Returns
         -------
         module : torch.nn.Module
-            Takes a tensor of any dtype that is laid out as `X` was in `fit`. Returns what
-            `decision_function` does or, for a regressor, `predict`.
+            Takes a tensor of any dtype that is laid out as `X` was in `fit`. Returns a tensor, or a
+            tuple of them.
         """
-        members = self._members()
+        members, names = self._members(), output if isinstance(output, list | tuple) else [output]
+        kinds = ("scores", "novelty", *("probabilities",) * is_classifier(self))
+        for name in names or [output]:
+            check_choice("output", name, kinds)
         is_flat = members[0][1].intercepts.shape[1] == 1 and not getattr(self, "target_shape_", ())
-        return ExportedModel(members, is_flat).eval()
+        link = self._link() if "probabilities" in names else None
+        novelty = self._novelty() if "novelty" in names else None
+        return ExportedModel(members, is_flat, output, link, novelty).eval()
+
+    def to_onnx(self, path: str | os.PathLike) -> None:
+        """Write one ONNX file, which runs with neither this package nor torch.
+
+        Its input "samples" is float32, for any number of samples that are laid out as `X` was in
+        `fit`; float64, if the pixels have too large an offset for that. A classifier's outputs are
+        "labels", "probabilities" and "novelty", and its metadata have the "classes" as JSON. A
+        regressor's are "predictions" and "novelty". It needs the `onnx` extra.
+
+        Parameters
+        ----------
+        path : str or path
+        """
+        check_is_fitted(self)
+        output = (
+            "scores",
+            *["probabilities"] * is_classifier(self),
+            *["novelty"] * bool(self.novelty_scale_),
+        )
+        labels = getattr(self, "classes_", None), bool(getattr(self, "multilabel_dtype_", None))
+        write_onnx(self.to_torch(output), self.input_shape_, *labels, path)
 
     def _without_transforms(self) -> tuple[Self, dict[str, Any]]:
         transforms = {name: at for name, at in vars(self).items() if name in _TRANSFORMS}
@@ -127,25 +182,42 @@ class Learner(VersionedEstimator):
         groups = None if groups is None else one_per_row(groups, len(X), "groups", None)
         return TrainingSet(X, y, weights, groups, cv, is_classifier(self))
 
+    def _check_learnable(self, data: TrainingSet) -> None:
+        """Refuse rows that could not begin a model."""
+
+    def _keep_classes(self, previous: Any) -> None:
+        """Before a warm start, whose rows may lack some."""
+
     def _scores_to_explain(self, target: Any, n_samples: int) -> tuple[Choose, int]:
         """For outputs that do not exclude each other: the one at index `target`, or all."""
         weights = np.eye(self._members()[0][1].intercepts.shape[1])
         check_choice("target", target, (None, *range(len(weights))))
         weights = weights if target is None else weights[[int(target)]]
-        return lambda _, outputs: np.tile(weights, (len(outputs), 1, 1)), len(weights)
+        return lambda rows, _: np.tile(weights, (rows.stop - rows.start, 1, 1)), len(weights)
 
     def _require_calibration(self) -> None:
-        if getattr(self, "calibration_", True) is None:
-            raise NotFittedError(
-                f"This {type(self).__name__} was saved without a calibration, by an earlier "
-                "release. It must be fitted again to give probabilities or error bars."
-            )
+        self._since_release("calibration_", "probabilities or error bars")
 
     def _outputs(self, X: Any, rounds: slice = LAST_ROUND) -> np.ndarray:
         """The outputs after the given rounds, of shape (samples, rounds, outputs)."""
         members, samples = self._members(), self._read(X)
-        outputs = sum(weight * member.outputs(samples, rounds) for weight, member in members)
-        return rounded(outputs, members, float_dtype(samples), rounds)
+        outputs, distances = _summed(members, samples, rounds)
+        outputs = rounded(outputs, members, float_dtype(samples), rounds)
+        self._warn_if_far(members, distances)
+        return outputs
+
+    def _warn_if_far(self, members: Members, distances: np.ndarray) -> None:
+        are_images = len(self.input_shape_) > 1 or members[0][1].design.image_layout[0] is not None
+        limits = [np.mean(w) * at.region["limits"] for w, at in members if at.region]
+        if len(limits) == len(members) and (
+            are_images or self.n_features_in_ >= _FEWEST_IMAGE_FEATURES
+        ):
+            warn_if_far(self, distances, np.sum(limits, axis=0))
+
+
+def _summed(members: Members, samples: np.ndarray, rounds: slice) -> tuple[Any, Any]:
+    parts = [(w, *member.outputs_and_distances(samples, rounds)) for w, member in members]
+    return sum(w * own for w, own, _ in parts), sum(np.mean(w) * own for w, _, own in parts)
 
 
 def rounded(outputs: Any, members: Members, dtype: np.dtype, rounds: slice) -> np.ndarray:

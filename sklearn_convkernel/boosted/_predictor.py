@@ -15,11 +15,14 @@ from .._sklearn.formats import Cache
 from ..design._design import Design
 from ..design._feature_matrix import FeatureMatrix
 from ..design._kernels import Kernel, StoredKernel, multiply
+from ..novelty._region import Distance
+from ..novelty._sketch import Sketch
 from ..nuisances._penalty import from_pairs
 from ._uncertainty import widening
 
 LAST_ROUND = slice(-1, None)
 _CHUNK_BYTES = 2**28
+_FARTHEST = 1e6
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Predictor:
     """`path` is (features or training samples, rounds, outputs).
 
     A dual model has its preprocessed `training` samples, whose features `cache` holds.
-    `usual_features` say where the training features lie, for error bars.
+    `usual_features` say where the training features lie, for error bars, and `region` for novelty.
     """
 
     design: Design
@@ -37,6 +40,7 @@ class Predictor:
     training: Any
     usual_features: dict[str, Any] | None
     cache: Cache
+    region: dict[str, Any] | None = None
 
     def outputs(self, samples: np.ndarray, rounds: slice = LAST_ROUND) -> np.ndarray:
         """In float64, of shape (samples, rounds, outputs)."""
@@ -44,17 +48,28 @@ class Predictor:
         inputs = samples if self.design.has_user_kernel else self.features(samples)
         return self.outputs_of(inputs, rounds)
 
-    def outputs_and_widening(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """With each sample's factor on the error bars, from one pass of the features."""
+    def outputs_and_distances(
+        self, samples: np.ndarray, rounds: slice = LAST_ROUND
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """With each sample's distance from the `region`, from one pass of the features."""
+        if self.region is None:
+            return self.outputs(samples, rounds), np.zeros(len(samples))
+        samples = self.design.preprocessed(samples)
+        if not self.design.has_user_kernel:
+            return self._measure(self.features(samples), rounds)
+        sketches = Sketch(self.design.as_features(samples)).of(np.arange(len(samples)))
+        return self.outputs_of(samples, rounds), self._distances(sketches)
+
+    def outputs_and_widening(self, samples: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Those two, and each sample's factor on the error bars."""
         if self.usual_features is None:
-            return self.outputs(samples), np.ones(len(samples))
+            return *self.outputs_and_distances(samples), np.ones(len(samples))
         features, parts = self.features(self.design.preprocessed(samples)), []
         for rows in spans(len(samples), _CHUNK_BYTES // (features.n_columns * features.itemsize)):
             with full_precision(features.device):
                 chunk = features.of(features.samples[rows]).keep(features.device)
-            parts.append((self.outputs_of(chunk), widening(chunk, self.usual_features)))
-        outputs, factors = map(np.concatenate, zip(*parts, strict=True))
-        return outputs, factors
+            parts.append((*self._measure(chunk, LAST_ROUND), widening(chunk, self.usual_features)))
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
     def outputs_of(self, inputs: Any, rounds: slice = LAST_ROUND) -> np.ndarray:
         """The same from a `FeatureMatrix` or, with a user's kernel, from preprocessed samples."""
@@ -119,10 +134,26 @@ class Predictor:
             kept = training.kept
             if kept and isinstance(kept.values, torch.Tensor):
                 kept = replace(kept, values=to_numpy(kept.values))
-            training = replace(training, samples=self.training, kept=kept)
+            training = replace(training, samples=self.training, kept=kept, on_read=None)
         elif self.design.features is None:
             training = self.training
         self.cache["training"] = training
+
+    def _measure(self, features: FeatureMatrix, rounds: slice) -> tuple[np.ndarray, np.ndarray]:
+        if self.region is None:
+            return self.outputs_of(features, rounds), np.zeros(len(features))
+        sketch = Sketch(features)
+        return self.outputs_of(sketch.features, rounds), self._distances(
+            sketch.of(np.arange(len(features)))
+        )
+
+    def _distances(self, sketches: torch.Tensor) -> np.ndarray:
+        if "distance" not in self.cache:
+            self.cache["distance"] = Distance(self.region or {})
+        # Only a sample that is very far can overflow.
+        return np.nan_to_num(
+            to_numpy(self.cache["distance"](sketches)), nan=_FARTHEST, posinf=_FARTHEST
+        )
 
 
 # A model is the sum of its members' outputs, each times a weight for all outputs or for each.

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import check_array
 
 from .._runtime.device import float_dtype
@@ -37,12 +38,14 @@ class Regression(MultiOutputMixin, RegressorMixin, Learner):
             return self._shape_like_targets(self._outputs(X)[:, 0])
         members, samples = self._members(), self._read(X)
         self._require_calibration()
-        outputs = factors = np.zeros(())
+        outputs = distances = factors = np.zeros(())
         for weight, member in members:
-            own_outputs, widening = member.outputs_and_widening(samples)
-            outputs, factors = outputs + weight * own_outputs, factors + weight * widening[:, None]
+            own, far, widening = member.outputs_and_widening(samples)
+            outputs, factors = outputs + weight * own, factors + weight * widening[:, None]
+            distances = distances + np.mean(weight) * far
         mean = rounded(outputs, members, float_dtype(samples), LAST_ROUND)[:, 0]
-        std = error_bars(self.calibration_, outputs[:, 0], factors).astype(mean.dtype)
+        self._warn_if_far(members, distances)
+        std = self._error_bars(outputs[:, 0], factors).astype(mean.dtype)
         return self._shape_like_targets(mean), self._shape_like_targets(std)
 
     def _validate_targets(self, y: Any) -> np.ndarray:
@@ -55,6 +58,17 @@ class Regression(MultiOutputMixin, RegressorMixin, Learner):
 
     def _calibrate(self, data: TrainingSet, held_out: HeldOut | None, usual: Any) -> None:
         self.calibration_ = fit_error_bars(data, held_out) | {"usual_features": usual}
+
+    def _error_bars(self, outputs: np.ndarray, factors: Any = 1.0) -> np.ndarray:
+        return error_bars(self.calibration_, outputs, factors)
+
+    def _decode(self, outputs: np.ndarray) -> np.ndarray:
+        return self._shape_like_targets(outputs).copy()
+
+    def _metric(self, y: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> float:
+        # In units of the largest, the squares cannot overflow.
+        unit = np.abs(y).max(axis=0).clip(min=np.finfo(float).tiny)
+        return float(r2_score(y / unit, predictions / unit, sample_weight=weights))
 
     def _shape_like_targets(self, columns: np.ndarray) -> np.ndarray:
         return columns if self.target_shape_ else columns[:, 0]

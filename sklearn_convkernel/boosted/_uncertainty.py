@@ -21,7 +21,7 @@ def fit_error_bars(data: TrainingSet, held_out: HeldOut | None) -> dict[str, Any
 
     With nothing held out, the errors are the targets' own spread.
     """
-    rows, outputs = held_out or (slice(None), data.targets.mean(axis=0, keepdims=True))
+    rows, outputs, *_ = held_out or (slice(None), data.targets.mean(axis=0, keepdims=True))
     residuals, weights = data.targets[rows] - outputs, data.calibration_weights()[rows]
     # In units of the largest, the squares cannot overflow.
     unit = np.abs(residuals).max(axis=0).clip(min=np.finfo(float).tiny)

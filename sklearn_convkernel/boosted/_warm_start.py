@@ -10,7 +10,7 @@ import numpy as np
 from .._runtime.checkpoint import fingerprint
 from .._runtime.device import to_tensor
 from .._runtime.precision import full_precision
-from .._sklearn.formats import neutral_additions
+from .._sklearn.formats import Cache, neutral_additions
 from .._sklearn.steps import affects_result, parameters_of, with_parameters
 from ..design._design import STEPS
 from ..design._spaces import PrimalSpace
@@ -23,7 +23,7 @@ from ..training._merging import row_sketches
 from ..training._set import TrainingSet
 from ._fit import begin_rounds, tune_afresh
 from ._predictor import Predictor
-from ._workspace import Settings, build
+from ._workspace import Settings, Workspace, build
 
 # A change to one of these would change the meaning of the existing coefficients.
 _FIXED = (*STEPS, "nuisances", "gamma", "degree", "coef0", "solver", "fit_intercept")
@@ -47,11 +47,12 @@ class Earlier(NamedTuple):
     seen_rows: np.ndarray
     share: float
     has_same_data: bool
+    lacks_a_class: bool
 
     @property
     def recalibrates(self) -> bool:
         """A few samples say less about the model's errors than all the earlier ones did."""
-        return bool(self.share * (self.is_new.mean() or 1) >= 0.5)
+        return bool(self.share * (self.is_new.mean() or 1) >= 0.5) and not self.lacks_a_class
 
     def constrain(self, settings: Settings) -> Settings:
         """New coefficients must be of the old ones' kind, and dual ones for the same features."""
@@ -87,14 +88,24 @@ class Earlier(NamedTuple):
                 n_left = schedule.max_iter - schedule.n_earlier
                 tuning = tuning._replace(n_rounds=np.clip(n_new, 0, n_left))
             if not np.any(tuning.n_rounds):
-                return old, tuning
+                return self._finished(work, old, tuning)
             model = boost(residuals, schedule, tuning, dtype, journal)
             new = work.predictor(*model, dtype is not None, data)
         if new.training is not None and data.places is not None:
             new.training[data.places < 0] = old.training[data.places < 0]
         path = np.concatenate([old.path, old.path[:, -1:] + new.path], axis=1, dtype=old.path.dtype)
         intercepts = np.concatenate([old.intercepts, old.intercepts[-1] + new.intercepts])
-        return replace(new, path=path, intercepts=intercepts), tuning
+        return self._finished(work, replace(new, path=path, intercepts=intercepts), tuning)
+
+    def _finished(
+        self, work: Workspace, new: Predictor, tuning: Tuning
+    ) -> tuple[Predictor, Tuning]:
+        if not (self.recalibrates and tuning.held_out):
+            return replace(new, region=self.predictor.region), tuning
+        with full_precision(new.design.device):
+            return work.with_region(
+                replace(new, cache=Cache()) if new is self.predictor else new, tuning
+            )
 
     def _residual_solver(self, solver: BatchSolver, samples: np.ndarray) -> BatchSolver:
         old, space, targets = self.predictor, solver.space, solver.problem.targets
@@ -117,6 +128,11 @@ def summary(data: TrainingSet) -> dict[str, Any]:
     return {"rows": np.unique(sketches), "y": fingerprint(data.targets), "all": fingerprint(whole)}
 
 
+def has_same_rows(previous: Any, data: TrainingSet) -> bool:
+    before = previous.data_summary_
+    return not before or np.array_equal(before["rows"], np.unique(row_sketches(data.X)))
+
+
 def earlier_fit(model: Any, previous: Any, data: TrainingSet, given_X: Any) -> Earlier | None:
     """What `model` builds on of `previous`, its own earlier state; None if it begins again."""
     # Format 1 has no summary. As then, the data is taken to be the same.
@@ -125,7 +141,7 @@ def earlier_fit(model: Any, previous: Any, data: TrainingSet, given_X: Any) -> E
     seen = np.union1d(now["rows"], before["rows"])
     share = len(now["rows"]) / len(seen)
     is_one_solve = len(data.X) <= model.batch_size and model.augment is None
-    if is_one_solve and not previous.has_rounds_ and share == 1 and not is_new.any():
+    if is_one_solve and not previous.has_rounds_ and has_same_rows(previous, data):
         known_X = getattr(previous, "X_fingerprint_", "")
         if not previous.data_summary_ and known_X != fingerprint(given_X):
             _warn(
@@ -153,7 +169,8 @@ def earlier_fit(model: Any, previous: Any, data: TrainingSet, given_X: Any) -> E
             f"nothing. Raise max_iter. {_WAY_OUT}"
         )
     time, has_same_data = as_flow_time(previous.flow_time_), before["all"] == now["all"]
-    return Earlier(predictor, time, previous.seed_, is_new, seen, share, has_same_data)
+    lacks = data.stratifies and len(np.unique(data.y)) < len(model.classes_) and not has_same_data
+    return Earlier(predictor, time, previous.seed_, is_new, seen, share, has_same_data, lacks)
 
 
 def _check_continues(model: Any, previous: Any, samples: np.ndarray) -> None:

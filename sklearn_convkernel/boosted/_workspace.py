@@ -19,13 +19,19 @@ from ..design._kernels import Kernel, StoredKernel, check_gram, scale_gamma
 from ..design._plan import Job, Plan, plan_fit
 from ..design._spaces import DualSpace, PrimalSpace
 from ..design._triangle import TriangleSpace
+from ..novelty._region import fit_region
+from ..novelty._sketch import Sketch
 from ..nuisances._penalising import penalise
 from ..solvers._batches import BatchSolver, RemoteBatchSolver
+from ..solvers._boosting import Tuning
 from ..solvers._problem import Problem
 from ..solvers._rounds import Schedule
 from ..training._set import TrainingSet
 from ._predictor import Predictor
 from ._uncertainty import usual_features
+
+# Of more, the few that novelty needs are computed once more.
+_MOST_SKETCHED_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -43,12 +49,16 @@ class Settings:
 
 @dataclass(frozen=True)
 class Workspace:
-    """`samples` are preprocessed. `training` is their features, or a kernel function's input."""
+    """`samples` are preprocessed. `training` is their features, or a kernel function's input.
+
+    Where features are not kept, a `sketch` of them may be taken as the fit reads them.
+    """
 
     design: Design
     plan: Plan
     samples: Samples
     training: Any
+    sketch: Sketch | None = None
 
     def predictor(
         self, path: np.ndarray, intercepts: np.ndarray, is_primal: bool, data: TrainingSet
@@ -72,6 +82,22 @@ class Workspace:
         if kept is not None and design.kernel != "linear" and data.places is None:
             predictor.remember(self.training)
         return predictor
+
+    def with_region(self, predictor: Predictor, tuning: Tuning) -> tuple[Predictor, Tuning]:
+        """Add where the training features lie, and how far from there the held-out ones are."""
+        if tuning.held_out is None or self.design.kernel == "precomputed":
+            return predictor, tuning
+        design, features = self.design, self.training
+        features = (
+            design.as_features(np.asarray(self.samples)) if design.has_user_kernel else features
+        )
+        # So few images are not worth sending to any workers.
+        source = features.source and replace(
+            features.source, settings=design.settings | {"n_jobs": None}
+        )
+        sketch = self.sketch or Sketch(replace(features, source=source))
+        region, held_out = fit_region(sketch, tuning.data, tuning.held_out)
+        return replace(predictor, region=region), tuning._replace(held_out=held_out)
 
     def _own_samples(self, data: TrainingSet) -> np.ndarray:
         """Another row stands in for one that was left out, whose coefficient is zero."""
@@ -110,7 +136,10 @@ def build(
     design = replace(design, gamma=gamma, int8_origin=features.origin if plan.int8 else None)
     is_dual = not plan.most_primal_rounds
     design, features = penalise(design, features, data, settings.nuisances, is_dual)
-    work, seed = Workspace(design, plan, samples, features), data.seed
+    is_worth_it = features.is_computed and len(data) <= _MOST_SKETCHED_ROWS and not workers
+    sketch = Sketch(features) if is_worth_it else None
+    features = sketch.features if sketch else features
+    work, seed = Workspace(design, plan, samples, features, sketch), data.seed
     if plan.space == "dual":
         named = design.named_kernel(features, features)
         dual = TriangleSpace(named) if plan.gram else DualSpace(named, len(data))

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from .._pixels.channels_mixin import has_missing
 from .._runtime.device import float_dtype, resolve_device
 from .._runtime.lazy import LazyRows, Samples, is_memory_map
 from .._runtime.memory import HOST, own_free_bytes
@@ -136,6 +137,14 @@ class Design:
         if self.int8_origin is None:
             return features
         return replace(features, origin=self.int8_origin, int8=True)
+
+    def as_features(self, samples: np.ndarray) -> FeatureMatrix:
+        """The preprocessed samples themselves, where a user's kernel hides its features."""
+        if has_missing(samples):
+            samples = unfrozen(self.kernel if self.features is None else self.features)._filled(
+                samples
+            )
+        return FeatureMatrix(samples, None, samples[0].size, self.device, False)
 
     def named_kernel(self, features: FeatureMatrix, training: FeatureMatrix) -> NamedKernel:
         return NamedKernel(self.kernel, features, training, self.gamma, self.degree, self.coef0)

@@ -1,6 +1,6 @@
 """A matrix of features that is read in blocks of columns, and need not exist as a whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
 
@@ -56,6 +56,7 @@ class FeatureMatrix:
     """The features of `samples`, less `origin`, on `device`: in `dtype`, or rounded to int8.
 
     Without a `source`, the flattened samples are the features. `own_dtype` is the source's.
+    `on_read` is shown the rows, columns and values of each block.
     """
 
     samples: Any
@@ -68,6 +69,7 @@ class FeatureMatrix:
     dtype: np.dtype = _FLOAT64
     int8: bool = False
     kept: KeptFeatures | None = None
+    on_read: Callable[[Rows, slice, Block], None] | None = None
 
     @classmethod
     def for_training(
@@ -105,7 +107,7 @@ class FeatureMatrix:
 
     def of(self, samples: Any) -> Self:
         """The same features of other samples."""
-        return replace(self, samples=samples, kept=None)
+        return replace(self, samples=samples, kept=None, on_read=None)
 
     def zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch_dtype(self.dtype), device=self.device)
@@ -114,18 +116,20 @@ class FeatureMatrix:
         """The given rows, block by block. A block may share the user's memory."""
         if isinstance(rows, np.ndarray) and (np.diff(rows) == 1).all():
             rows = slice(rows[0], rows[-1] + 1)  # a view, where indexing would copy
-        if self.kept is not None:
-            for columns in self.kept.columns():
-                yield columns, self.kept.read(rows, columns, self.device)
-        elif self.source is None:
-            flat = self.samples.reshape(len(self), -1)
-            for columns in spans(self.n_columns, _COLUMNS_PER_BLOCK):
-                yield columns, self._centred(flat[rows, columns], columns)
-        else:
-            columns = slice(0, 0)
-            for values in self.source.blocks(self.samples[rows], self.device):
-                columns = slice(columns.stop, columns.stop + values.shape[1])
-                yield columns, self._centred(values, columns)
+        for columns, block in self._blocks(rows):
+            if self.on_read:
+                self.on_read(rows, columns, block)
+            yield columns, block
+
+    def passes(self, rows: np.ndarray) -> Iterator[tuple[slice, slice, Block]]:
+        step = _ROWS_PER_PASS
+        if isinstance(self.samples, LazyRows) and self.is_computed:
+            # One chunk of lazy samples is computed once for all the blocks of a pass.
+            step = min(step, rows_per_part(self.samples))
+        parts = spans(len(rows), step)
+        for part in progress(parts, "All samples", self.verbose) if parts[1:] else parts:
+            for columns, block in self.blocks(rows[part]):
+                yield part, columns, block
 
     def signed_blocks(self, rows: Rows) -> Iterator[tuple[slice | None, Block]]:
         """The blocks of a kernel. One whose columns are None is a penalty, and is subtracted."""
@@ -148,14 +152,14 @@ class FeatureMatrix:
         values = empty((len(self), self.n_columns), where, np.int8 if self.int8 else self.dtype)
         # NumPy gathers rows faster than torch.
         kept = KeptFeatures(values.numpy() if where == HOST else values)
-        for rows, columns, block in self._passes(np.arange(len(self))):
+        for rows, columns, block in self.passes(np.arange(len(self))):
             kept.write(rows, columns, block)
         return replace(self, kept=kept)
 
     def multiply(self, rows: np.ndarray, coefficients: torch.Tensor) -> torch.Tensor:
         """features[rows] @ coefficients, in float64."""
         product = self.zeros(len(rows), coefficients.shape[1]).double()
-        for part, columns, block in self._passes(rows):
+        for part, columns, block in self.passes(rows):
             factor = coefficients[columns].to(self.device, torch.float64)
             for band, values in float64_bands(block):
                 product[part][band].addmm_(values, factor)
@@ -165,7 +169,7 @@ class FeatureMatrix:
         self, rows: np.ndarray, alpha: torch.Tensor, out: torch.Tensor
     ) -> torch.Tensor:
         """Add features[rows].T @ alpha, computed in float64, to `out` on any device."""
-        for part, columns, block in self._passes(rows):
+        for part, columns, block in self.passes(rows):
             # In this orientation the product takes a third of the time.
             product = alpha.new_zeros(alpha.shape[1], block.shape[1])
             for band, values in float64_bands(block):
@@ -203,7 +207,7 @@ class FeatureMatrix:
         count = len(self) * self.n_columns
         origin = np.zeros(self.n_columns) if self.origin is None else self.origin
         reference, total, squares = None, 0.0, 0.0
-        for _, columns, block in self._passes(np.arange(len(self))):
+        for _, columns, block in self.passes(np.arange(len(self))):
             shift = to_tensor(origin[columns], self.device, np.float64)
             for _, values in float64_bands(block):
                 reference = float(values[0, 0] + shift[0]) if reference is None else reference
@@ -212,22 +216,26 @@ class FeatureMatrix:
                 squares += float(deviations.square_().sum())
         return squares / count - (total / count) ** 2
 
+    def _blocks(self, rows: Rows) -> Iterator[tuple[slice, Block]]:
+        if self.kept is not None:
+            for columns in self.kept.columns():
+                yield columns, self.kept.read(rows, columns, self.device)
+        elif self.source is None:
+            flat = self.samples.reshape(len(self), -1)
+            for columns in spans(self.n_columns, _COLUMNS_PER_BLOCK):
+                yield columns, self._centred(flat[rows, columns], columns)
+        else:
+            columns = slice(0, 0)
+            for values in self.source.blocks(self.samples[rows], self.device):
+                columns = slice(columns.stop, columns.stop + values.shape[1])
+                yield columns, self._centred(values, columns)
+
     def _centred(self, values: Values, columns: slice) -> Block:
         block = to_tensor(values, self.device, self.dtype)
         if self.origin is None:
             return block
         origin = to_tensor(self.origin[columns], self.device, self.dtype)
         return Int8Block.of(block, origin) if self.int8 else block - origin
-
-    def _passes(self, rows: np.ndarray) -> Iterator[tuple[slice, slice, Block]]:
-        step = _ROWS_PER_PASS
-        if isinstance(self.samples, LazyRows) and self.is_computed:
-            # One chunk of lazy samples is computed once for all the blocks of a pass.
-            step = min(step, rows_per_part(self.samples))
-        parts = spans(len(rows), step)
-        for part in progress(parts, "All samples", self.verbose) if parts[1:] else parts:
-            for columns, block in self.blocks(rows[part]):
-                yield part, columns, block
 
 
 def float64_bands(block: Block) -> Iterator[tuple[slice, torch.Tensor]]:

@@ -1,6 +1,7 @@
-"""A fitted model as one torch module, from raw samples to scores."""
+"""A fitted model as one torch module, from raw samples to scores, probabilities or novelty."""
 
 import copy
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,12 @@ from .._runtime.memory import HOST, require_memory
 from .._runtime.products import int8_steps
 from ..design._design import Design
 from ..design._kernels import kernel_from_sums
+from ..novelty._region import Distance
+from ..novelty._sketch import folded, signs
 from ..nuisances._penalty import PenalisedFeatures, as_matrix
 
 _KERNELS = ("linear", "rbf", "laplacian", "poly")
+_PROBE_ROWS, _MOST_ROUNDING = 8, 5e-5
 
 
 class LinearHead(torch.nn.Module):
@@ -29,13 +33,14 @@ class LinearHead(torch.nn.Module):
 
 
 class KernelHead(torch.nn.Module):
-    """Holds the training samples' features. It sums in float64, since dual terms cancel."""
+    """Holds the training features. Dual terms cancel, so `usual` kernel values come off first."""
 
     training_features: torch.Tensor
     directions: torch.Tensor | None
     projections: torch.Tensor
     squares: torch.Tensor
     origin: torch.Tensor
+    usual: torch.Tensor
     alpha: torch.Tensor
     bias: torch.Tensor
 
@@ -66,10 +71,23 @@ class KernelHead(torch.nn.Module):
             "squares", self.training_features.square().sum(1) - projections.square().sum(1)
         )
         self.register_buffer("origin", own_tensor(origin, dtype))
-        self.register_buffer("alpha", own_tensor(predictor.path[:, -1], torch.float64))
-        self.register_buffer("bias", own_tensor(predictor.intercepts[-1], torch.float64))
+        usual = self._kernel(self.origin[None]).double()
+        alpha = own_tensor(predictor.path[:, -1], torch.float64)
+        self.register_buffer("usual", usual)
+        self.register_buffer("alpha", alpha)
+        self.register_buffer(
+            "bias", usual[0] @ alpha + own_tensor(predictor.intercepts[-1], torch.float64)
+        )
+        # Some devices have no float64, so it is kept only where it makes a difference.
+        probe = self.training_features[:: -(-len(training) // _PROBE_ROWS)] + self.origin
+        exact, narrow = self(probe), copy.deepcopy(self).float()(probe)
+        if (narrow - exact).abs().max() <= _MOST_ROUNDING * (exact - exact.mean(dim=0)).abs().max():
+            self.float()
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return (self._kernel(features).to(self.alpha.dtype) - self.usual) @ self.alpha + self.bias
+
+    def _kernel(self, features: torch.Tensor) -> torch.Tensor:
         new, old = features.to(self.origin.dtype) - self.origin, self.training_features
         if self.int8_widths:
             new = torch.cat([*map(_rounded, new.split(self.int8_widths, dim=1))], dim=1)
@@ -79,52 +97,98 @@ class KernelHead(torch.nn.Module):
         if self.directions is not None:
             own = new @ self.directions.T
             sums, squares = sums - own @ self.projections.T, squares - (own * own).sum(dim=1)
-        kernel = kernel_from_sums(sums, squares, self.squares, *self.settings)
-        return kernel.to(self.alpha.dtype) @ self.alpha + self.bias
+        return kernel_from_sums(sums, squares, self.squares, *self.settings)
+
+
+class Member(torch.nn.Module):
+    """Gives a member's share of the scores and, if it `measures`, of the distance."""
+
+    weight: torch.Tensor
+    signs: torch.Tensor
+
+    def __init__(self, weight: Any, predictor: Any, is_wide: bool, measures: bool) -> None:
+        super().__init__()
+        design, self.share = predictor.design, float(np.mean(weight))
+        self.steps = steps_as_module(design, "to_torch", _KERNELS)
+        is_double = not design.source and predictor.coefficients().dtype == np.float64
+        dtype = torch.float64 if is_double or is_wide else torch.float32
+        is_linear = design.kernel == "linear"
+        self.head = LinearHead(predictor, dtype) if is_linear else KernelHead(predictor)
+        self.register_buffer("weight", own_tensor(weight, self.head.bias.dtype))
+        self.distance = None
+        if measures and predictor.region:
+            self.distance = Distance(predictor.region).to(self.head.bias.dtype)
+            n_columns = len(
+                predictor.coefficients() if is_linear else self.head.get_buffer("origin")
+            )
+            self.register_buffer("signs", own_tensor(signs(n_columns), self.head.bias.dtype))
+
+    def forward(self, samples: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scores = self.weight * self.head(features := self.steps(samples))
+        if self.distance is None:
+            return scores, 0 * scores[:, 0]
+        sketches = folded(features.to(self.signs.dtype) * self.signs, 0, len(self.distance.origin))
+        return scores, self.share * self.distance(sketches)
 
 
 class ExportedModel(torch.nn.Module):
-    """The weighted sum of its members. `is_flat` drops the axis of a single output."""
+    """The sum of its members, as each `output`. `is_flat` drops the axis of a single score."""
 
-    weights: torch.Tensor
-
-    def __init__(self, members: Any, is_flat: bool) -> None:
+    def __init__(self, members: Any, is_flat: bool, output: Any, link: Any, novelty: Any) -> None:
         super().__init__()
-        steps = [steps_as_module(at.design, "to_torch", _KERNELS) for _, at in members]
-        self.is_flat, self.members = is_flat, torch.nn.ModuleList(steps)
+        self.is_flat, self.output = is_flat, output
+        self.link, self.novelty = link, novelty and novelty.float()
+        for _, predictor in members:
+            _check_kernel(predictor.design, "to_torch", _KERNELS)
         self.is_wide = any(_needs_wide_scores(predictor) for _, predictor in members)
-        for chain, (_, predictor) in zip(steps, members, strict=True):
-            is_linear, has_features = predictor.design.kernel == "linear", predictor.design.source
-            is_double = not has_features and predictor.coefficients().dtype == np.float64
-            dtype = torch.float64 if is_double or self.is_wide else torch.float32
-            chain.append(LinearHead(predictor, dtype) if is_linear else KernelHead(predictor))
-        self.register_buffer("weights", own_tensor([w for w, _ in members], dtype))
+        settings = self.is_wide, novelty is not None
+        self.members = torch.nn.ModuleList(Member(w, at, *settings) for w, at in members)
 
-    def forward(self, samples: torch.Tensor) -> torch.Tensor:
+    @property
+    def reads_wide(self) -> bool:
+        return any(isinstance(part, ChannelScaling) and part.is_wide for part in self.modules())
+
+    def forward(self, samples: torch.Tensor) -> Any:
         dtype = torch.float64 if samples.dtype == torch.float64 else torch.float32
-        parts = (member(samples.to(dtype)) for member in self.members)
-        scores: Any = sum(self.weights[index] * part for index, part in enumerate(parts))
+        samples = samples.to(torch.float64 if self.reads_wide else dtype)
+        parts = zip(*(member(samples) for member in self.members), strict=True)
+        scores, distances = (reduce(torch.add, own) for own in parts)
+        results: dict[str, Any] = {"scores": scores}
+        if self.link:
+            results["probabilities"] = self.link(scores).to(dtype)
+        if self.novelty:
+            results["novelty"] = self.novelty(distances.to(self.novelty.knots.dtype), scores).to(
+                dtype
+            )
         scores = scores[:, 0] if self.is_flat else scores
-        return scores if self.is_wide else scores.to(dtype)
+        results["scores"] = scores if self.is_wide else scores.to(dtype)
+        if isinstance(self.output, str):
+            return results[self.output]
+        return tuple(results[name] for name in self.output)
 
 
 def steps_as_module(design: Design, method: str, kernels: tuple[str, ...]) -> torch.nn.Sequential:
     """All that comes before the kernel, for the estimator's `method`."""
 
-    def refuse(name: str, step: Any, need: str) -> ValueError:
-        what = getattr(step, "__name__", repr(step) if type(step) is str else type(step).__name__)
-        return ValueError(f"{method} does not support {name}={what}. It needs {need} there.")
-
-    if design.kernel_kind not in kernels:
-        raise refuse("kernel", design.kernel, f"one of {kernels}")
+    _check_kernel(design, method, kernels)
     modules = torch.nn.Sequential(ChannelScaling(design.channels, scale=False))
     for name in ("preprocess", "features"):
         if (step := getattr(design, name)) is not None:
             if (module := design.step(step).to_torch(exportable=method == "to_torch")) is None:
-                raise refuse(name, step, "a step with a to_torch method")
+                raise _refusal(method, name, step, "a step with a to_torch method")
             # A copy, so that moving or training the module cannot change the estimator.
             modules.append(copy.deepcopy(module) if method == "to_torch" else module)
     return modules.append(torch.nn.Flatten())
+
+
+def _check_kernel(design: Design, method: str, kernels: tuple[str, ...]) -> None:
+    if design.kernel_kind not in kernels:
+        raise _refusal(method, "kernel", design.kernel, f"one of {kernels}")
+
+
+def _refusal(method: str, name: str, step: Any, need: str) -> ValueError:
+    what = getattr(step, "__name__", repr(step) if type(step) is str else type(step).__name__)
+    return ValueError(f"{method} does not support {name}={what}. It needs {need} there.")
 
 
 def _rounded(block: torch.Tensor) -> torch.Tensor:

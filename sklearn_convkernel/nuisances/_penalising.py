@@ -81,23 +81,20 @@ def penalise(
         kinds = _harmless(kinds, data.subset(rows), gram, lambda some: own @ whitener(some))
     if not kinds:
         return design, features
-    # The penalty takes most of the variance, which would leave a kernel of this gamma near linear.
-    left = (
-        1 - float((own @ (whitening := whitener(kinds))).var(dim=0, correction=0).sum()) / variance
-    )
-    gamma = (
-        design.gamma / max(left, _LEAST_VARIANCE_LEFT)
-        if design.kernel != "linear"
-        else design.gamma
-    )
-    design = replace(design, gamma=gamma, nuisances=tuple(pairs.kinds[index] for index in kinds))
+    design = replace(design, nuisances=tuple(pairs.kinds[index] for index in kinds))
+    whitening = whitener(kinds)
+    if design.kernel != "linear":
+        # The penalty takes most of the variance, which would leave such a kernel nearly linear.
+        left = 1 - float((own @ whitening).var(dim=0, correction=0).sum()) / variance
+        design = replace(design, gamma=design.gamma / max(left, _LEAST_VARIANCE_LEFT))
     if is_dual:
         used = np.isin(pairs.kind_of, kinds)
         before, after = np.array(features.samples[pairs.rows[used]]), np.concatenate(changed)[used]
         design = replace(
             design, pairs={"before": before, "after": after, "ridge": ridge * len(after)}
         )
-    return design, PenalisedFeatures.under(features, differences, to_numpy(whitening), cross)
+    penalised = PenalisedFeatures.under(features, differences, to_numpy(whitening), cross)
+    return design, replace(penalised, sources=pairs.rows)
 
 
 def _harmless(

@@ -20,11 +20,15 @@ from ..design._kernels import NamedKernel
 
 @dataclass(frozen=True, kw_only=True)
 class PenalisedFeatures(FeatureMatrix):
-    """`differences` are D, on the host. `projections` are Z, unless each read is to compute it."""
+    """`differences` are D, on the host. `projections` are Z, unless each read is to compute it.
+
+    In a fit, `sources` are the training rows that D's rows are changes of.
+    """
 
     differences: KeptFeatures
     whitener: np.ndarray
     projections: np.ndarray | None = None
+    sources: np.ndarray | None = None
 
     @classmethod
     def under(
@@ -46,7 +50,7 @@ class PenalisedFeatures(FeatureMatrix):
         return replace(penalised, projections=to_numpy(penalised.whitened(cross)))
 
     def of(self, samples: Any) -> Self:
-        return replace(super().of(samples), projections=None)
+        return replace(super().of(samples), projections=None, sources=None)
 
     def signed_blocks(self, rows: Rows) -> Iterator[tuple[slice | None, Block]]:
         cross = None

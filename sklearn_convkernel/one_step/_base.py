@@ -83,7 +83,8 @@ class BaseConvKernel(Learner):
         """
         self._check_parameters()
         given = self._given_rows(X, y, sample_weight, groups, _N_FOLDS)
-        data = self._coded(merged(given, MOST_MERGED_ROWS, is_kernel=False))
+        self._check_learnable(data := merged(given, MOST_MERGED_ROWS, is_kernel=False))
+        data = self._coded(data)
         layout = {"image_shape": self.image_shape, "data_format": self.data_format}
         images = channels_first(data.X, self.image_shape, self.data_format)
         guest = pretrained_step(self.pretrained, layout)
@@ -106,16 +107,17 @@ class BaseConvKernel(Learner):
         self.estimator_, own = self._member(data, given, seed, **steps)
         self.nuisances_ = self.estimator_.nuisances_
         self.pretrained_estimator_, self.member_weights_ = None, {"random": 1.0}
-        held_out = own.held_out
-        if guest is not None:
-            member, other = self._member(
-                own.data, given, seed, features=guest, nuisances=self.nuisances_
-            )
-            weights, held_out = stack(data, own.held_out, other.held_out)
-            self.member_weights_ = {"random": 1 - weights, "pretrained": weights}
-            self.estimator_ = self.estimator_ if np.any(weights < 1) else None
-            self.pretrained_estimator_ = member if np.any(weights) else None
-        self._calibrate(data, held_out, None)
+        if guest is None:
+            self._assess_as(self.estimator_)
+            return self
+        member, other = self._member(
+            own.data, given, seed, features=guest, nuisances=self.nuisances_
+        )
+        weights, held_out = stack(data, own.held_out, other.held_out)
+        self.member_weights_ = {"random": 1 - weights, "pretrained": weights}
+        self.estimator_ = self.estimator_ if np.any(weights < 1) else None
+        self.pretrained_estimator_ = member if np.any(weights) else None
+        self._assess(data, held_out, None)
         return self
 
     def _member(

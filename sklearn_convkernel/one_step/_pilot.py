@@ -24,10 +24,10 @@ from ..whitening._transformer import ZCATransformer
 
 # With an effort of 1: the runs of a network over a view that each image gets, and the most
 # networks, past which the features cost more than they gain.
-_RUNS = 2048
-# Changed images gain more than networks do, so they get a part of those runs.
-_RUNS_BESIDE_NUISANCES = 1792
-_MOST_NETWORKS = 768
+_BUDGET = 2048, 768
+# Changed images gain more than networks do, so they get a part of that budget. The fewer
+# networks also keep a model of ten classes under 3 MB.
+_BUDGET_BESIDE_NUISANCES = 1792, 688
 _MOST_NETWORKS_ON_LARGE_IMAGES = 512
 _LARGE_SIDE = 46
 # Past this side the networks get fewer, so that the time grows only as the side does.
@@ -63,8 +63,8 @@ class Recipe:
 
     def features(self, choice: Choice, is_pilot: bool = False) -> MyrtleRandomFeatures:
         """More views get fewer networks, so that no choice costs more than the same budget."""
-        most = _MOST_NETWORKS if max(self.sides) < _LARGE_SIDE else _MOST_NETWORKS_ON_LARGE_IMAGES
-        n_runs = _RUNS_BESIDE_NUISANCES if self.has_nuisances and not is_pilot else _RUNS
+        n_runs, most = _BUDGET_BESIDE_NUISANCES if self.has_nuisances and not is_pilot else _BUDGET
+        most = most if max(self.sides) < _LARGE_SIDE else _MOST_NETWORKS_ON_LARGE_IMAGES
         effort = self.effort * min(1, _FULL_BUDGET_SIDE / math.sqrt(math.prod(self.sides)))
         if is_pilot:
             effort = min(effort, max(_PILOT_SHARE * effort, _LEAST_PILOT_EFFORT))

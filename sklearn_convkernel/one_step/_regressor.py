@@ -61,6 +61,16 @@ class ConvKernelRegressor(Regression, BaseConvKernel):
 
     Attributes
     ----------
+    held_out_score_ : float
+        What `score` should give on new samples: the R^2 of `held_out_predictions_`, under the
+        sample weights. NaN if nothing could be held out.
+    held_out_predictions_ : ndarray of the shape of y
+        For each row of `X`, the prediction of a model that saw neither it, nor its group, nor a
+        copy of it. NaN, or None among strings, where `held_out_mask_` is False.
+    held_out_mask_ : ndarray of shape (n_samples,)
+        The rows that were held out: all that have a weight or, in a large fit, some of them.
+    held_out_, novelty_scale_ : dict or None
+        What those and `novelty` are computed from.
     nuisances_ : tuple
         The kinds of nuisance that are penalised.
     invariance_ : str or None

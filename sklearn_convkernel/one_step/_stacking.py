@@ -31,15 +31,19 @@ def stack(data: TrainingSet, own: HeldOut | None, guest: HeldOut | None) -> tupl
     """The guest's weight, one for each of a regressor's targets, and the sum's held-out outputs."""
     if own is None or guest is None:
         return (0.5 if own is guest else float(own is None)), own or guest
-    rows, *places = np.intersect1d(own.rows, guest.rows, return_indices=True)
-    outputs = own.outputs[places[0]], guest.outputs[places[1]]
-    centre = np.average(data.targets, axis=0, weights=data.weights)
-    columns = np.stack([data.targets[rows], *outputs]) - centre
+    _, *places = np.intersect1d(own.rows, guest.rows, return_indices=True)
+    own, guest = own.at(places[0]), guest.at(places[1])
+    rows, centre = own.fair().rows, np.average(data.targets, axis=0, weights=data.weights)
+    columns = np.stack([data.targets[rows], own.fair().outputs, guest.fair().outputs]) - centre
     columns *= np.sqrt(data.calibration_weights()[rows, None])
     tasks = [columns] if data.is_classification else np.split(columns, columns.shape[2], axis=2)
     shares = [_guest_weight(*task / (np.abs(task).max() or 1)) for task in tasks]
     share = np.array(shares) if shares[1:] else shares[0]
-    return share, HeldOut(rows, (1 - share) * outputs[0] + share * outputs[1])
+    if own.distances is not None and guest.distances is not None:
+        own = own._replace(
+            distances=own.distances + np.mean(share) * (guest.distances - own.distances)
+        )
+    return share, own._replace(outputs=(1 - share) * own.outputs + share * guest.outputs)
 
 
 def _guest_weight(targets: np.ndarray, own: np.ndarray, guest: np.ndarray) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,16 +17,29 @@ _ROWS_PER_TURN = 6
 
 
 class HeldOut(NamedTuple):
-    """Outputs (rows, outputs) for some training rows, from models that did not learn from them."""
+    """Outputs (rows, outputs) for some training rows, from models that did not learn from them.
+
+    `distances` are those of the rows' features from such a model's region, or NaN. A row in
+    `unfair_rows` has a class that its model never saw, so it is reported but teaches nothing.
+    """
 
     rows: np.ndarray
     outputs: np.ndarray
+    distances: Any = None
+    unfair_rows: Any = ()
 
     @classmethod
     def join(cls, parts: Iterable[tuple[np.ndarray, torch.Tensor]]) -> Self | None:
         if not (columns := list(zip(*parts, strict=True))):
             return None
         return cls(np.concatenate(columns[0]), to_numpy(torch.cat(columns[1])))
+
+    def at(self, places: np.ndarray) -> Self:
+        distances = None if self.distances is None else self.distances[places]
+        return type(self)(self.rows[places], self.outputs[places], distances, self.unfair_rows)
+
+    def fair(self) -> Self:
+        return self.at(~np.isin(self.rows, self.unfair_rows))
 
 
 @dataclass(frozen=True)
@@ -118,6 +131,14 @@ class TrainingSet:
                 held = held[is_held[held] | ~np.isin(copies[held], copies[train])]
                 splits.append((train[~np.isin(copies[train], copies[held])], held))
         return informative(splits, self.y, self.stratifies)
+
+    def split_off(self, tested: np.ndarray) -> Split | None:
+        """The rows that folds leave out, as they do the only one of a class, against the others."""
+        if not isinstance(self.cv, Integral) or len(np.unique(tested)) == len(self):
+            return None
+        related, left = self.related_rows(), np.setdiff1d(np.arange(len(self)), tested)
+        train = np.flatnonzero(~np.isin(related, related[left]))
+        return (train, left) if len(train) else None
 
     def related_rows(self) -> np.ndarray:
         """A number for each row, which the rows of its group and its copies share."""

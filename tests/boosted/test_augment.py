@@ -34,6 +34,7 @@ def jitter(image):
 @pytest.mark.parametrize(
     "features", [None, small_features(standardize=False)], ids=["pixels", "myrtle"]
 )
+@pytest.mark.filterwarnings("ignore:.*far outside")
 def test_an_augmentation_that_is_always_the_same_trains_on_changed_images(data, features):
     images, labels = data
     model = BoostedExpmKernelRegressor(features=features, batch_size=40, **ROUNDS)

@@ -1,11 +1,14 @@
 import subprocess
 import sys
+import warnings
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from matplotlib import pyplot
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.ndimage import gaussian_filter
 from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import FunctionTransformer
@@ -18,7 +21,7 @@ from sklearn_convkernel import (
     MyrtleRandomFeatures,
     ZCATransformer,
 )
-from sklearn_convkernel.boosted import _workspace
+from sklearn_convkernel.boosted import _heat_maps, _workspace
 from sklearn_convkernel.design import _plan
 from sklearn_convkernel.plot import HeatMapDisplay
 from tests.boosted.test_streaming import RootOfBlocks
@@ -81,6 +84,7 @@ def test_the_module_gives_the_scores(rng, name, dtype, n_classes):
 
 
 @pytest.mark.parametrize("name", ["pixels", "thesis", "dihedral", "rbf"])
+@pytest.mark.filterwarnings("ignore:.*far outside")
 def test_missing_and_wild_pixels_are_read_alike_and_have_finite_gradients(rng, name):
     model, X = fitted(name, rng)
     X[0, 1, 2], X[1, 2, 1], X[2] = np.nan, 700, X[2].mean()
@@ -123,24 +127,82 @@ def test_torch_export_takes_any_number_of_images(rng, name):
     assert_close(program.module()(torch.tensor(X)).numpy(), model.decision_function(X))
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_onnx_runs_without_torch_or_this_package(digits, tmp_path):
     model = ConvKernelClassifier(effort=0.05, invariance="flip", whiten=True, windows=ALL_WINDOWS)
-    images = digits[0][:, :7]
-    module, shapes = model.fit(images, digits[1]).to_torch(), ({0: "n"},)
-    torch.onnx.export(
-        module, (torch.tensor(images[:2]),), tmp_path / "m.onnx", dynamic_shapes=shapes
-    )
-    np.save(tmp_path / "images.npy", images)
+    images, names = digits[0][:, :7], np.array(["ok", "Kratzer", "凹み"])
+    model.fit(images[:200], names[digits[1][:200] % 3]).to_onnx(tmp_path / "m.onnx")
+    assert [file.name for file in tmp_path.iterdir()] == ["m.onnx"]
+    assert b"sklearn_convkernel/" not in (tmp_path / "m.onnx").read_bytes()
+    np.save(tmp_path / "images.npy", images := images[200:].astype(np.float32))
     script = """
 import sys
+import warnings
 sys.modules["torch"] = sys.modules["sklearn_convkernel"] = None
-import numpy as np, onnxruntime
-[scores] = onnxruntime.InferenceSession("m.onnx").run(None, {"samples": np.load("images.npy")})
-np.save("scores.npy", scores)
+import json, numpy as np, onnxruntime
+session = onnxruntime.InferenceSession("m.onnx")
+names = ["labels", "probabilities", "novelty"]
+labels, *rest = session.run(names, {"samples": np.load("images.npy")})
+classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+np.savez("results.npz", classes, labels.astype(str), *rest)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    assert_close(np.load(tmp_path / "scores.npy"), model.decision_function(images))
+    with np.load(tmp_path / "results.npz") as results:
+        classes, labels, probabilities, novelty = results.values()
+    assert_array_equal(classes, model.classes_)
+    assert_array_equal(labels, model.predict(images))
+    assert_close(probabilities, model.predict_proba(images))
+    assert_allclose(novelty, model.novelty(images), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["two classes", "labels", "numbers"])
+def test_onnx_predicts_every_kind_of_target(digits, tmp_path, kind):
+    X, y = digits[0].astype(np.int32) + 10**9 * (kind == "numbers"), digits[1]
+    y = {"two classes": y > 4, "labels": np.int64(y[:, None] > [3, 6]), "numbers": y}[kind]
+    cls = BoostedExpmKernelRegressor if kind == "numbers" else BoostedExpmKernelClassifier
+    model = cls(preprocess=ZCATransformer()).fit(X, y)
+    model.to_onnx(tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    first, *rest = session.run(None, {"samples": X.astype(float if kind == "numbers" else "f4")})
+    assert_allclose(first * 1.0, model.predict(X) * 1.0, atol=1e-3)
+    if kind != "numbers":
+        assert_close(rest[0], model.predict_proba(X))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_onnx_from_an_example_of_one_image_takes_any_number(digits, tmp_path):
+    model = BoostedExpmKernelClassifier(features=small_features(windows="mean")).fit(*digits)
+    images = digits[0][:5].astype(np.float32)
+    example, shapes = (torch.tensor(images[:1]),), ({0: "n"},)
+    torch.onnx.export(model.to_torch(), example, tmp_path / "m.onnx", dynamic_shapes=shapes)
+    [scores] = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"samples": images})
+    assert_close(scores, model.decision_function(images))
+
+
+@pytest.mark.parametrize("name", ["pixels", "thesis", "two blocks", "rbf", "laplacian"])
+def test_the_module_gives_probabilities_and_novelty(rng, name):
+    model, X = fitted(name, rng)
+    probabilities, novelty = model.to_torch(("probabilities", "novelty"))(torch.tensor(X))
+    assert_close(probabilities.numpy(), model.predict_proba(X))
+    assert_allclose(novelty.numpy(), model.novelty(X), atol=2e-3)
+    with pytest.raises(ValueError, match="output must be"):
+        model.to_torch("labels")
+
+
+@pytest.mark.parametrize("whiten", [True, False])
+def test_integers_with_a_large_offset_keep_their_precision(digits, whiten):
+    images, labels = digits[0].astype(np.int32) + 10**9, digits[1]
+    model = BoostedExpmKernelClassifier(features=small_features(), random_state=0)
+    model.set_params(preprocess=ZCATransformer() if whiten else None)
+    expected = model.fit(*digits).decision_function(digits[0])
+    assert_allclose(model.fit(images, labels).decision_function(images), expected, atol=0.02)
+    assert_close(model.to_torch()(torch.tensor(images)).numpy(), model.decision_function(images))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float64])
+def test_the_module_of_an_rbf_model_holds_no_float64(digits, dtype):
+    model = ConvKernelClassifier(effort=0.1, kernel="rbf", random_state=0)
+    module = model.fit(digits[0].astype(dtype), digits[1]).to_torch(("scores", "novelty"))
+    assert {tensor.dtype for tensor in module.state_dict().values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("method", ["to_torch", "explain"])
@@ -161,23 +223,35 @@ def test_other_steps_are_refused_by_name(digits, method, settings, name):
 
 @pytest.mark.xdist_group("gradients")
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("table", "laplacian")])
-def test_a_heat_map_is_the_first_order_effect_of_blanking_each_pixel(rng, monkeypatch, name):
-    monkeypatch.setattr("sklearn_convkernel.boosted._heat_maps._SMOOTHING", 0)
+def test_a_heat_map_sums_to_the_scores_slope_on_the_way_from_a_blurred_image(rng, name):
     model, X = fitted(name, rng, np.float64)
     maps, X = model.explain(X[:2], target=[2, 0]), X[:2]
+    # The flat rows are images with their channels last.
+    images = X.reshape(2, 6, 6, 3) if name == "flat" else X
+    axes = {"dihedral": (2, 3), "signal": (1, 2)}.get(name, (1, 2))
+    detail = X - gaussian_filter(images, np.divide(maps.shape[1:], 4), axes=axes).reshape(X.shape)
     if model.features_ is not None:
         model.features_.set_params(precision="float64")
-    # The flat rows are images with their channels last.
-    shape = (2, 6, 6, 3) if name == "flat" else X.shape
-    for row, column in rng.integers(maps.shape[1:], size=(4, 2)):
-        blanked = X.reshape(shape).copy()
-        blanked[(..., row, column) if name == "dihedral" else (slice(None), row, column)] = np.nan
-        means = (model.preprocess_ or model.features_ or model).channels_["mean"]
-        means = means[0] if name == "random filters" or name == "poly" else means
-        means = np.moveaxis(means, 0, -1) if name == "two blocks" else means
-        step = 1e-6 * (X - np.where(np.isnan(blanked), means, blanked).reshape(X.shape))
-        slopes = (model.decision_function(X) - model.decision_function(X - step)) / 1e-6
-        assert_allclose(maps[:, row, column], slopes[[0, 1], [2, 0]], atol=2e-3 * abs(maps).max())
+    with warnings.catch_warnings(action="ignore"):
+        scores = [
+            [model.decision_function(X + (step - 1 + nudge) * detail) for nudge in (0, 1e-7)]
+            for step in _heat_maps._STEPS
+        ]
+    slopes = np.diff(scores, axis=1).mean(axis=(0, 1))[[0, 1], [2, 0]] / 1e-7
+    assert_allclose(maps.sum(axis=(1, 2)), slopes, atol=5e-3 * np.abs(maps).sum())
+
+
+@pytest.mark.xdist_group("gradients")
+def test_a_scratch_on_a_texture_is_hot_along_its_length(rng):
+    images = 3 * gaussian_filter(rng.standard_normal((160, 32, 32)), 1.5, axes=(1, 2))
+    labels, masks = np.arange(160) % 2, np.zeros(images.shape, bool)
+    for mask, (y, x) in zip(masks[1::2], rng.integers(2, [30, 10], size=(80, 2)), strict=True):
+        mask[y, x : x + 20] = True
+    images += 2 * masks
+    model = ConvKernelClassifier(effort=0.1, invariance=None, random_state=0)
+    maps = model.fit(images[:120], labels[:120]).explain(images[121::2], 1)
+    hottest = maps >= np.sort(maps.reshape(20, -1))[:, -20, None, None]
+    assert (hottest & masks[121::2]).sum() / masks[121::2].sum() > 0.8
 
 
 @pytest.mark.xdist_group("gradients")

@@ -6,6 +6,7 @@ import torch
 from joblib import parallel_config
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import expm, fractional_matrix_power
+from scipy.ndimage import gaussian_filter
 from sklearn.base import clone
 from torchvision.transforms import v2
 
@@ -143,12 +144,13 @@ def test_int8_hardly_moves_it(digits, monkeypatch, kernel):
 
 @pytest.mark.xdist_group("gradients")
 def test_an_rbf_model_is_exported_and_explained_with_its_penalty(data, monkeypatch):
-    monkeypatch.setattr("sklearn_convkernel.boosted._heat_maps._SMOOTHING", 0)
+    monkeypatch.setattr("sklearn_convkernel.boosted._heat_maps._STEPS", [1])
+    monkeypatch.setattr("sklearn_convkernel.boosted._heat_maps._shared_out", lambda maps, _: maps)
     model = BoostedExpmKernelRegressor(nuisances=[smear], kernel="rbf", **NESTED, **FIXED)
     pixels = torch.tensor(data[2][:3], requires_grad=True)
     scores = model.fit(*data[:2]).to_torch()(pixels)
     assert_allclose(scores.detach(), model.predict(data[2][:3]), atol=1e-4)
-    deviations = data[2][:3] - model.preprocess_.channels_["mean"]
+    deviations = data[2][:3] - gaussian_filter(data[2][:3], 2, axes=(1, 2))
     expected = (torch.autograd.grad(scores.sum(), pixels)[0].numpy() * deviations).sum(axis=3)
     assert relative_error(model.explain(data[2][:3]), expected) < 1e-3
 

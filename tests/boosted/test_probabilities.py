@@ -145,6 +145,7 @@ def test_intervals_cover_their_share_of_each_target(rng, settings):
     ],
     ids=["one step", "rbf"],
 )
+@pytest.mark.filterwarnings("ignore:.*far outside")
 def test_error_bars_widen_for_images_unlike_the_training_ones(digits, rng, model):
     images, labels = digits
     model.fit(images[:200], labels[:200])

@@ -125,8 +125,22 @@ def test_a_warm_start_on_a_few_new_samples_builds_on_the_model(digits, batch_siz
     assert_array_equal(list(model.staged_predict(images))[n_rounds - 1], scores.argmax(axis=1))
     assert model.score(images[200:], labels[200:]) > before - 0.03
     with pytest.raises(ValueError, match="set of classes"):
-        model.fit(images[labels < 2], labels[labels < 2])
+        model.fit(images[:30], labels[:30] + 1)
     assert len(model.classes_) == 10
+
+
+@pytest.mark.parametrize("n_present", [1, 4])
+def test_a_warm_start_on_a_few_samples_that_lack_classes_keeps_those(digits, n_present):
+    images, labels = digits
+    model = BoostedExpmKernelClassifier(features=small_features(), warm_start=True, random_state=0)
+    model.fit(images[:150], labels[:150])
+    before, novelty = model.score(images[220:], labels[220:]), model.novelty(images[220:])
+    new = 150 + np.flatnonzero(labels[150:220] < n_present)[:20]
+    model.fit(images[new], labels[new])
+    assert model.predict_proba(images[:2]).shape == (2, 10)
+    assert model.score(images[220:], labels[220:]) > before - 0.03
+    assert np.abs(model.novelty(images[220:]) - novelty).mean() < 0.05
+    assert model.held_out_predictions_.shape == new.shape
 
 
 def test_one_solve_of_the_same_data_is_fitted_anew(data):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy.ndimage import gaussian_filter
 from sklearn.base import BaseEstimator
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.feature_selection import SelectFdr, SelectKBest
@@ -145,16 +146,19 @@ def test_a_users_blocks_stay_on_the_card(digits):
 
     with simulated_cuda() as card:
         BoostedExpmKernelRegressor(features=Wide(), flow_time=1e-6).fit(*digits)
-    assert card.n_values_to_host < digits[0].size
+    # Beside each image's sketch.
+    assert card.n_values_to_host - 300 * 256 < digits[0].size
 
 
-def test_a_users_source_is_exported_explained_and_takes_crops(digits):
+def test_a_users_source_is_exported_explained_and_takes_crops(digits, monkeypatch):
+    monkeypatch.setattr("sklearn_convkernel.boosted._heat_maps._STEPS", [0.25, 0.75])
     images = digits[0]
     y = np.square(images / 100).mean(axis=(1, 2, 3))
     model = BoostedExpmKernelRegressor(features=Squares()).fit(images, y)
     assert_allclose(model.to_torch()(torch.tensor(images)), y, atol=1e-4)
-    slopes = 2 * images[:2].astype(float) / 100**2 / images[0].size
-    expected = (slopes * (images[:2] - model.channels_["mean"])).sum(axis=3)
-    assert_allclose(model.explain(images[:2]), expected, atol=1e-4)
+    # Those steps integrate a square's gradient exactly.
+    blurred = gaussian_filter(1.0 * images[:2], 2, axes=(1, 2))
+    gains = y[:2] - np.square(blurred / 100).mean(axis=(1, 2, 3))
+    assert_allclose(model.explain(images[:2]).sum(axis=(1, 2)), gains, atol=1e-4)
     model.set_params(augment=lambda image: image[:, 1:], max_iter=3)
     assert model.fit(images, y).n_iter_ >= 1

@@ -1,5 +1,6 @@
 """Bands in any unit, outliers, missing pixels, and a change of unit after the fit."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -276,8 +277,9 @@ OTHER_UNITS = {
 def test_another_unit_is_noticed(digits, make, change):
     model = make().fit(digits[0][:60], digits[1][:60])
     for rows in (slice(100, 101), slice(100, 140)):
-        with pytest.warns(UserWarning, match="another unit.*Scale X as it was in fit"):
+        with pytest.warns(UserWarning, match="another unit|far outside") as caught:
             outputs(model, change(digits[0][rows]))
+        assert re.search("another unit.*Scale X as it was in fit", str(caught[0].message))
 
 
 @pytest.mark.parametrize(
@@ -302,6 +304,11 @@ def test_one_image_with_fill_values_among_many_is_named():
     new[123, :2] = -9999
     with pytest.warns(UserWarning, match="Image 123 .*mask any fill values"):
         ZCATransformer().fit(IMAGES).transform(new)
+
+
+def test_noise_that_takes_dark_pixels_below_zero_raises_no_alarm(rng):
+    zca = ZCATransformer().fit(IMAGES)
+    assert np.isfinite(zca.transform(IMAGES + rng.normal(0, 2.5, IMAGES.shape))).all()
 
 
 @pytest.mark.parametrize("unit", [1, 1 / 255])

@@ -586,7 +586,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
         )
 
     def _prepare(self, images: np.ndarray, dtype: np.dtype, device: torch.device) -> torch.Tensor:
-        tile = to_tensor(images, device, np.promote_types(dtype, self.precision)).contiguous()
+        # Integers with a large offset need float64 until it is taken off.
+        tile = to_tensor(images, device, np.result_type(images, dtype, self.precision)).contiguous()
         if channels := self._channels():
             tile = channels.prepare(tile, self.scale_channels_)
         return tile if self.input_scale_ == 1 else tile / self.input_scale_

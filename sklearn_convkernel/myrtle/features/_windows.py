@@ -36,7 +36,8 @@ class Windows(NamedTuple):
         """From (..., height, width) to (..., windows)."""
         flat = planes.flatten(-2)
         weights = torch.from_numpy(self.weights).to(planes.device, planes.dtype)
-        means = flat @ weights.flatten(1).T
+        # Exported from one image, a product of more axes would fix the number of images.
+        means = (flat.flatten(0, -2) @ weights.flatten(1).T).unflatten(0, flat.shape[:-1])
         return torch.cat([means, flat.amax(-1, keepdim=True)], -1) if self.has_max else means
 
 

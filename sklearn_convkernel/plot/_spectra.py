@@ -1,8 +1,4 @@
-"""Figures of heat maps and convolution spectra, in the style of scikit-learn's displays.
-
-Each is drawn by its `from_...` method. It keeps its data, its `ax_` and its `figure_`, and
-`plot(ax)` draws it again.
-"""
+"""Figures of convolution spectra and of a model's norms."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,21 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ._pixels.images import channels_first
-from ._runtime.extras import import_extra
-from ._sklearn.inputs import from_containers
-from .spectrum._analyzer import ConvSpectrumAnalyzer
-from .spectrum._projector import SpectralNormProjector
-from .spectrum._report import ModelReport, row_label
-
-__all__ = [
-    "ConvergenceDisplay",
-    "HeatMapDisplay",
-    "ModelNormsDisplay",
-    "SingularVectorsDisplay",
-    "SpectraDisplay",
-    "SpectrumErrorDisplay",
-]
+from ..spectrum._analyzer import ConvSpectrumAnalyzer
+from ..spectrum._projector import SpectralNormProjector
+from ..spectrum._report import ModelReport, row_label
+from ._display import Display
 
 # The label and the colour of each of the analyzer's methods.
 _METHODS = {
@@ -33,115 +18,10 @@ _METHODS = {
     "optimal_circulant": ("optimal circulant", "C1"),
 }
 _MOST_MARKERS = 64
-_MOST_HEAT_MAPS = 16
-
-
-class _Display:
-    def plot(self, ax: Any = None) -> Self:
-        """Draw the figure again.
-
-        Parameters
-        ----------
-        ax : matplotlib Axes, default=None
-            Where to draw. By default, on a new figure.
-        """
-        if ax is None:
-            pyplot = import_extra("matplotlib.pyplot", "plot")
-            _, ax = pyplot.subplots(figsize=self._size(), layout="constrained")
-        self._draw(ax)
-        self.ax_, self.figure_ = ax, ax.figure
-        return self
-
-    def _size(self) -> tuple[float, float]:
-        return 6.4, 4.4
-
-    def _draw(self, ax: Any) -> None:
-        raise NotImplementedError
 
 
 @dataclass
-class HeatMapDisplay(_Display):
-    """Images above their heat maps. Red speaks for the class or raises the target; blue, against.
-
-    Each image and each map is scaled on its own. Three channels are drawn as colours, and any other
-    number as their mean.
-
-    Parameters
-    ----------
-    images : ndarray of shape (n_images, channels, height, width)
-    maps : ndarray of shape (n_images, height, width)
-        What `explain` gives.
-    titles : list of str
-        What each map explains.
-
-    Examples
-    --------
-    >>> from sklearn.datasets import load_digits
-    >>> from sklearn_convkernel import ConvKernelClassifier
-    >>> from sklearn_convkernel.plot import HeatMapDisplay
-    >>> images, labels = load_digits().images[:100], load_digits().target[:100]
-    >>> model = ConvKernelClassifier(effort=0.1).fit(images, labels)
-    >>> HeatMapDisplay.from_estimator(model, images[:3]).titles
-    ['0', '1', '2']
-    """
-
-    images: np.ndarray
-    maps: np.ndarray
-    titles: list[str]
-
-    @classmethod
-    def from_estimator(cls, estimator: Any, X: Any, target: Any = None, *, ax: Any = None) -> Self:
-        """Explain a few images, and draw them.
-
-        Parameters
-        ----------
-        estimator : a fitted one-step or boosted estimator
-        X : array-like of shape (n_images, ...)
-            At most 16 images.
-        target : label, array-like of shape (n_images,) or int, default=None
-            As in `explain`. A model of several targets or labels needs the number of one.
-        ax : matplotlib Axes, default=None
-            Where to draw. By default, on a new figure.
-
-        Returns
-        -------
-        display : HeatMapDisplay
-        """
-        if len(X) > _MOST_HEAT_MAPS:
-            raise ValueError(f"A figure shows at most {_MOST_HEAT_MAPS} images; pass X[:8], say.")
-        maps, predictions = estimator.explain(X, target), estimator.predict(X)
-        if maps.ndim > 3:
-            raise ValueError(f"The model has {maps.shape[1]} outputs. Set target to one's number.")
-        if predictions.ndim > 1:
-            predictions = predictions[:, target or 0]
-        elif target is not None and hasattr(estimator, "classes_"):
-            predictions = np.broadcast_to(target, len(maps))
-        titles = [f"{at:.3g}" if isinstance(at, float) else str(at) for at in predictions.tolist()]
-        layout = estimator._members()[0][1].design.image_layout
-        return cls(channels_first(np.asarray(from_containers(X)), *layout), maps, titles).plot(ax)
-
-    def _size(self) -> tuple[float, float]:
-        return 0.3 + 1.7 * len(self.maps), 3.9
-
-    def _draw(self, ax: Any) -> None:
-        step, (height, width) = 1.05, self.maps.shape[1:]
-        for place, (image, heat) in enumerate(zip(self.images, self.maps, strict=True)):
-            pixels = np.moveaxis(image, 0, -1) if len(image) == 3 else image.mean(axis=0)
-            low, high = np.percentile(pixels[~np.isnan(pixels)], [0.1, 99.9])
-            pixels = np.nan_to_num((pixels - low) / (high - low or 1), nan=0.5).clip(0, 1)
-            sides, top = (place * step, place * step + 1), np.abs(heat).max() or 1
-            ax.imshow(pixels, "gray", vmin=0, vmax=1, extent=(*sides, step, step + 1))
-            ax.imshow(heat, "RdBu_r", vmin=-top, vmax=top, extent=(*sides, 0, 1))
-        # A label may hold a dollar sign, which must not start a formula.
-        ax.set_xticks(np.arange(len(self.maps)) * step + 0.5, self.titles, parse_math=False)
-        ax.set(xlim=(0, (len(self.maps) - 1) * step + 1), ylim=(0, step + 1), yticks=[])
-        # A long signal would be a sliver.
-        ax.set_aspect(np.clip(height / width, 0.25, 4))
-        ax.set_frame_on(False)
-
-
-@dataclass
-class SpectraDisplay(_Display):
+class SpectraDisplay(Display):
     """The true spectrum of a filter, under those of its two circulants.
 
     Parameters
@@ -190,7 +70,7 @@ class SpectraDisplay(_Display):
 
 
 @dataclass
-class SpectrumErrorDisplay(_Display):
+class SpectrumErrorDisplay(Display):
     """The relative error of the circulants' spectra, and its two bounds, against the input size.
 
     Parameters
@@ -274,7 +154,7 @@ class SpectrumErrorDisplay(_Display):
 
 
 @dataclass
-class ConvergenceDisplay(_Display):
+class ConvergenceDisplay(Display):
     """How fast each method of `SpectralNormProjector` brings a filter's norm down to the cap.
 
     Parameters
@@ -351,7 +231,7 @@ class ConvergenceDisplay(_Display):
 
 
 @dataclass
-class ModelNormsDisplay(_Display):
+class ModelNormsDisplay(Display):
     """The norm of each layer of a model, with its certified interval.
 
     Parameters
@@ -410,7 +290,7 @@ class ModelNormsDisplay(_Display):
 
 
 @dataclass
-class SingularVectorsDisplay(_Display):
+class SingularVectorsDisplay(Display):
     """The images that a two-dimensional convolution stretches most, side by side.
 
     Three channels are drawn as colours. Of any other number, the strongest mixture is drawn.

@@ -1,0 +1,1 @@
+"""How unlike the training samples a new one is."""

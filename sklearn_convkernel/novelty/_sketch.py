@@ -1,0 +1,62 @@
+"""A count sketch of the features: a few signed sums of them, which keep their distances."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from .._runtime.device import empty, to_tensor
+from .._runtime.memory import HOST
+from .._runtime.products import Block
+from ..design._feature_matrix import FeatureMatrix, Rows, float64_bands
+
+# Twice as many sums tell new classes no better, and would take four times the room.
+WIDTH = 256
+
+
+@lru_cache(maxsize=4)
+def signs(n_columns: int) -> np.ndarray:
+    """They are not stored, so this draw is part of the saved format."""
+    return 2.0 * np.random.RandomState(0).randint(2, size=n_columns) - 1
+
+
+def folded(signed: torch.Tensor, first_column: int, width: int) -> torch.Tensor:
+    """Column `j` of the whole matrix is added to sum `j % width`."""
+    margins = first_column % width, -(first_column + signed.shape[1]) % width
+    return pad(signed, margins).unflatten(1, (-1, width)).sum(dim=1)
+
+
+class Sketch:
+    """Collects the sums of the rows that its `features` are read at, whatever they are read for."""
+
+    def __init__(self, features: FeatureMatrix) -> None:
+        device, self.width = features.device, min(WIDTH, features.n_columns)
+        self.signs = to_tensor(signs(features.n_columns), device, np.float64)
+        # Rows that are never read take no memory on the host.
+        self.sums = empty((len(features), self.width), device, np.float64)
+        self.is_read = np.zeros(len(features), bool)
+        self.origin = self.sums.new_zeros(1, self.width)
+        if features.origin is not None:
+            origin = to_tensor(features.origin[None], device, np.float64)
+            self.origin = folded(origin * self.signs, 0, self.width)
+        self._features = features
+
+    @property
+    def features(self) -> FeatureMatrix:
+        return replace(self._features, on_read=self._add)
+
+    def of(self, rows: np.ndarray) -> torch.Tensor:
+        """The sums (rows, width) on the host. Rows that nothing has read are read now."""
+        for _ in self.features.passes(rows[~self.is_read[rows]]):
+            pass
+        return self.sums[rows].to(HOST)
+
+    def _add(self, rows: Rows, columns: slice, block: Block) -> None:
+        if self.is_read[rows].all():
+            return
+        own, bands = self.signs[columns], float64_bands(block)
+        sums = torch.cat([folded(values * own, columns.start, self.width) for _, values in bands])
+        self.sums[rows] = sums + (self.sums[rows] if columns.start else self.origin)
+        self.is_read[rows] = columns.stop == len(self.signs)
