@@ -3,6 +3,7 @@
 The peer for probabilities is the same estimator inside scikit-learn's temperature scaling.
 """
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,8 @@ def score_drops(model: ConvKernelClassifier, images: np.ndarray) -> list[float]:
     for heat in (maps, RANDOM.random(maps.shape), np.roll(maps, len(maps) // 2, axis=0)):
         blanked = images.astype(np.float32)
         blanked[heat >= np.quantile(heat, 0.9, axis=(1, 2), keepdims=True)] = np.nan
-        change = scores - model.decision_function(blanked)
+        with warnings.catch_warnings(action="ignore"):
+            change = scores - model.decision_function(blanked)
         drops.append(change[np.arange(len(images)), scores.argmax(axis=1)].mean())
     return drops
 
@@ -73,7 +75,8 @@ def report_regressor(name: str, data: Data) -> None:
     is_covered = (np.abs(mean - data.y_test) < 1.645 * std)[mean.argsort()]
     quarters = ", ".join(f"{part.mean():.1%}" for part in np.array_split(is_covered, 4))
     shuffled = RANDOM.permuted(data.x_test[:200].reshape(200, -1), axis=1)
-    wider = model.predict(shuffled.reshape(data.x_test[:200].shape), return_std=True)[1]
+    with warnings.catch_warnings(action="ignore"):
+        wider = model.predict(shuffled.reshape(data.x_test[:200].shape), return_std=True)[1]
     print(f"{name}: 90% intervals cover {quarters}, from the lowest predictions up.", end=" ")
     print(f"With shuffled pixels they are {np.median(wider) / np.median(std):.1f} times as wide.")
 

@@ -18,6 +18,7 @@ from .spectrum._model_projection import CapHandle, cap_during_training, project_
 from .spectrum._penalty import spectral_norm_bound
 from .spectrum._projector import SpectralNormProjector
 from .spectrum._report import LayerNorms, ModelReport, analyze_model
+from .volumes._features import VolumeFeatures
 from .whitening._transformer import ZCATransformer
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "MyrtleRandomFeatures",
     "PretrainedFeatures",
     "SpectralNormProjector",
+    "VolumeFeatures",
     "ZCATransformer",
     "analyze_model",
     "bidiagonal_bounds",

@@ -30,8 +30,10 @@ MAY_IMPORT = {
         "pretrained",
         "solvers",
         "training",
+        "volumes",
         "whitening",
     },
+    "volumes": {*COMMON, "design", "myrtle"},
     "plot": {*COMMON, "spectrum"},
     "lipschitz": {*COMMON, "spectrum"},
 }

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from .._runtime.device import to_tensor
-from .._runtime.lazy import Samples, rows_per_part
+from .._runtime.lazy import LazyRows, Samples, rows_per_part
 from .._runtime.memory import spans
+from .axes import channel_axes
 from .fences import count_levels, extremes, fences, signal_fences, thinned
-from .images import channel_axes
 
 OUTLIERS = ("compress", "keep")
 
@@ -174,6 +174,22 @@ def sample_images(images: Samples, most: int = _MOST_SAMPLED) -> np.ndarray:
     count = min(most, max(_FEWEST_SAMPLED, _SAMPLE_VALUES // math.prod(images.shape[1:])))
     rows = np.random.RandomState(0).permutation(len(images))[:count]
     return np.asarray(images[np.sort(rows)])
+
+
+def some_slices(planes: np.ndarray) -> Samples:
+    """Volumes (n, c, d, h, w) as images of evenly spaced slices, one below the other."""
+    if planes.ndim == 4:
+        return planes
+    _, channels, depth, height, width = planes.shape
+    count = np.clip(_SAMPLE_VALUES // (_FEWEST_SAMPLED * height * width), min(depth, 4), depth)
+    chosen = ((np.arange(count) + 0.5) * depth / count).astype(int)
+
+    def slices(rows: np.ndarray) -> np.ndarray:
+        return np.stack([planes[row][:, chosen] for row in rows]).reshape(
+            len(rows), channels, -1, width
+        )
+
+    return LazyRows.of(np.arange(len(planes)), slices)
 
 
 def by_channel(images: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:

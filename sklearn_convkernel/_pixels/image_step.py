@@ -1,7 +1,7 @@
 """What the steps from images to features share: reading images, in `fit` and after it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
@@ -11,15 +11,18 @@ from .._runtime.lazy import LazyRows, Samples
 from .._sklearn.estimator import ArrayTransformer
 from .._sklearn.inputs import check_same_shape, validate_samples
 from .._sklearn.parameters import check_choice
+from .axes import DATA_FORMATS, Axes, channel_axes
 from .channels import find_channel_axes
 from .channels_mixin import ChannelsMixin
-from .images import DATA_FORMATS, channel_axes, channels_first, warn_if_one_image
+from .one_image import warn_if_one_image
 
 
 class ImageStep(ClassNamePrefixFeaturesOutMixin, ChannelsMixin, ArrayTransformer):
     image_shape: Sequence[int] | None
     data_format: str
     n_features_out_: int
+    axes_: tuple[Any, ...]
+    spatial_dims: ClassVar = 2
 
     @property
     def _n_features_out(self) -> int:
@@ -30,10 +33,12 @@ class ImageStep(ClassNamePrefixFeaturesOutMixin, ChannelsMixin, ArrayTransformer
         check_choice("data_format", self.data_format, DATA_FORMATS)
         is_lazy = isinstance(X, LazyRows)
         samples = validate_samples(self, np.asarray(X[:1]) if is_lazy else X, reset=True)
+        self.input_shape_ = samples.shape[1:]
+        self.axes_ = tuple(self._find_axes(samples))
         images = LazyRows.of(X, self._as_measured) if is_lazy else self._as_measured(samples)
         if y is None and self.image_shape is None:
             warn_if_one_image(samples)
-        self.input_shape_, self.image_shape_ = samples.shape[1:], images.shape[1:]
+        self.image_shape_ = images.shape[1:]
         return samples, images
 
     def _read_images(self, X: Any) -> Any:
@@ -53,7 +58,11 @@ class ImageStep(ClassNamePrefixFeaturesOutMixin, ChannelsMixin, ArrayTransformer
         return True
 
     def _as_measured(self, samples: np.ndarray) -> np.ndarray:
-        return channels_first(samples, self.image_shape, self.data_format)
+        is_as_in_fit = samples.shape[1:] == self.input_shape_
+        return (Axes(*self.axes_) if is_as_in_fit else self._find_axes(samples)).planes(samples)
+
+    def _find_axes(self, samples: np.ndarray) -> Axes:
+        return Axes.of(samples, self.image_shape, self.data_format, self.spatial_dims)
 
 
 def scaled_axes(images: Samples, invariance: str | None) -> tuple[int, ...]:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from .._runtime.device import needs_float64
+from .axes import Axes
 from .channels import standardized, without_outliers
-from .images import channel_axes
 
 # In standard deviations.
 _MOST_NARROW_OFFSET = 100
@@ -51,18 +51,11 @@ class ChannelScaling(torch.nn.Module):
 
 
 class ImageReader(torch.nn.Module):
-    """From the samples of a fitted `ImageStep` to its images (n, channels, height, width)."""
+    """From the samples of a fitted `ImageStep` to its images (n, channels, *sides)."""
 
     def __init__(self, step: Any, scale: bool) -> None:
         super().__init__()
-        self.scaling, self.image_shape = ChannelScaling(step.channels_, scale), step.image_shape_
-        shape = step.input_shape_
-        if step.image_shape is not None:
-            shape = np.empty(shape, bool).reshape(step.image_shape).shape
-        self.channels_last = len(shape) == 3 and channel_axes(shape, step.data_format) == (2,)
+        self.scaling, self.axes = ChannelScaling(step.channels_, scale), Axes(*step.axes_)
 
     def forward(self, samples: torch.Tensor) -> torch.Tensor:
-        channels, *sides = self.image_shape
-        if self.channels_last:
-            return self.scaling(samples.reshape(-1, *sides, channels).movedim(3, 1))
-        return self.scaling(samples.reshape(-1, channels, *sides))
+        return self.scaling(self.axes.planes(samples))

@@ -4,6 +4,7 @@ import inspect
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from sklearn.base import BaseEstimator
 
 FORMAT = 3
@@ -37,6 +38,14 @@ def _with_compression(state: dict[str, Any]) -> dict[str, Any] | None:
     return channels and channels | {"drops_outliers": 0 * channels["mean"]}
 
 
+def _axes(state: dict[str, Any]) -> tuple[Any, ...]:
+    """Those that the fit took, which shows in the order of its `image_shape_`."""
+    shape, declared = state["input_shape_"], state["image_shape"]
+    shape = shape if declared is None else np.empty(shape, bool).reshape(declared).shape
+    is_last = shape != state["image_shape_"] or state["data_format"] == "channels_last"
+    return shape, {1: 0, 2: None, 3: 2 * is_last}[len(shape)], 2
+
+
 MIGRATIONS = (
     Added(2, ("ZCATransformer", *_MYRTLE), {"scale_channels": False}, _UNSCALED),
     Added(
@@ -61,16 +70,26 @@ MIGRATIONS = (
     Added(
         3,
         _ONE_STEP,
-        {"pretrained": None, "nuisances": None, "outliers": "compress"},
+        {
+            "pretrained": None,
+            "nuisances": None,
+            "outliers": "compress",
+            "spatial_dims": None,
+            "keep_depth": "auto",
+            "slabs": "auto",
+        },
         {
             "pretrained_estimator_": None,
             "nuisances_": (),
             "outliers_": "compress",
+            "keep_depth_": False,
+            "slabs_": False,
             "member_weights_": lambda _: {"random": 1.0},
             **_of_estimator("calibration_"),
         },
     ),
     Added(3, _BOOSTED, {"nuisances": None}, {"nuisances_": (), "nuisance_pairs_": None}),
+    Added(3, _MYRTLE, {}, {"axes_": _axes}),
     Added(3, _BOOSTED, {}, {"region_": None}),
     Added(
         3,

@@ -73,7 +73,8 @@ def _blind_solver(settings: Settings, data: TrainingSet, split: Split) -> BatchS
     """A solver of all the rows, whose steps are fitted on the split's training part alone."""
     augments = settings.schedule.augments
     try:
-        design = settings.design.fitted(data.subset(split[0]), augments)[0]
+        part = data.subset(split[0])
+        design = settings.design.fitted(replace(part, X=np.asarray(part.X)), augments)[0]
         samples = design.preprocessed(data.X, augments)
         return build(settings, design, samples, data)[1]
     except ValueError as error:

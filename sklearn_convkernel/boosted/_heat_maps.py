@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from scipy.ndimage import gaussian_filter
 
-from .._pixels.images import channels_first
+from .._pixels.axes import Axes
 from .._runtime.device import float_dtype, needs_float64, to_numpy, to_tensor, torch_dtype
-from .._runtime.memory import HOST, require_memory, spans
+from .._runtime.memory import HOST, TILE_VALUES, require_memory, spans
 from .._runtime.precision import full_precision
 from .._runtime.products import Int8Block, add_inner_products, squared_lengths
 from .._runtime.progress import progress
@@ -40,25 +40,28 @@ _IMAGES_AT_ONCE = 32
 
 
 def heat_maps(members: Members, samples: np.ndarray, choose: Choose, n_maps: int) -> np.ndarray:
-    """Of shape (samples, maps, height, width)."""
+    """Of shape (samples, maps, *sides)."""
     design, dtype = members[0][1].design, float_dtype(samples)
-    device, layout = design.device, design.image_layout
+    device = design.device
     # Autograd's own threads would have no CUDA context yet.
     one_thread = torch.autograd.set_multithreading_enabled(False)
     with one_thread, full_precision(device), torch.inference_mode(False), torch.enable_grad():
         branches = [(weight, member, _extractor(member)) for weight, member in members]
-        if samples.ndim == 2 and layout[0] is None:
+        if not design.has_images(samples.shape[1:]):
             raise ValueError("explain needs images, and X is a table. Fit the model on images.")
-        shape = len(samples), n_maps, *channels_first(samples, *layout).shape[2:]
+        shape = len(samples), n_maps, *(axes := design.axes(samples)).planes_shape[1:]
         require_memory(16 * math.prod(shape), HOST, "The heat maps", "Pass fewer images.")
-        maps, chunks = np.zeros(shape), spans(len(samples), _IMAGES_AT_ONCE)
+        maps, chunks = (
+            np.zeros(shape),
+            spans(len(samples), min(_IMAGES_AT_ONCE, TILE_VALUES // samples[0].size)),
+        )
         for rows in progress(chunks, "Heat maps", design.settings["verbose"]):
-            images, detail, contrast = _split_detail(samples[rows], design)
+            images, detail, contrast = _split_detail(samples[rows], design, axes)
             weights = choose(rows, partial(_outputs, branches, images, device))
             for step in _STEPS:
                 pixels = to_tensor(images - (1 - step) * detail, device, images.dtype)
                 for index, gradient, unit in _gradients(branches, pixels, weights):
-                    evidence = channels_first(gradient * detail, *layout).sum(axis=1, dtype=float)
+                    evidence = axes.planes(gradient * detail).sum(axis=1, dtype=float)
                     maps[rows, index] += unit / len(_STEPS) * evidence
             maps[rows] = _shared_out(maps[rows], contrast[:, None])
     return maps if needs_float64(maps.reshape(-1, 1)) else maps.astype(dtype)
@@ -143,23 +146,22 @@ def _linearize(
     return to_numpy(outputs) + intercept, gradient_of
 
 
-def _split_detail(samples: np.ndarray, design: Design) -> tuple[np.ndarray, ...]:
+def _split_detail(samples: np.ndarray, design: Design, axes: Axes) -> tuple[np.ndarray, ...]:
     """The samples as floats, what blurring takes from them, and its square over the channels.
 
     A missing pixel has no detail, and an outlier does not spread into the blurred copy.
     """
     images = samples.astype(np.promote_types(samples.dtype, np.float32), order="C")
-    step, scale = unfrozen(design.first_step), np.ones(samples.shape)
-    detail, usual = images.astype(np.float64), images.astype(np.float64)
+    step, usual, scale = unfrozen(design.first_step), images.astype(float), np.ones(samples.shape)
+    detail = usual.copy()
     if channels := design.channels or getattr(step, "channels_", None):
-        measured = (lambda array: array) if design.channels else step._as_measured
-        np.clip(measured(usual), channels["low"], channels["high"], out=measured(usual))
-        np.copyto(measured(usual), channels["mean"], where=np.isnan(measured(usual)))
+        measured = np.asarray if design.channels else step._as_measured
         measured(scale)[:] = channels["scale"]
-    planes, usual, scale = (
-        channels_first(at, *design.image_layout) for at in (detail, usual, scale)
-    )
-    background = _blurred(usual, _BLUR)
-    planes -= background
-    contrast = np.where(np.isnan(planes), 0, (usual - background) / scale) ** 2
-    return images, np.nan_to_num(detail).astype(images.dtype), contrast.sum(axis=1)
+        np.clip(measured(usual), channels["low"], channels["high"], out=measured(usual))
+        for values in usual, detail:
+            measured(values)[:] -= channels["mean"]
+            values /= scale
+    usual = axes.planes(np.nan_to_num(usual))
+    axes.planes(detail)[:] -= (background := _blurred(usual, _BLUR))
+    contrast = np.where(np.isnan(axes.planes(detail)), 0, usual - background) ** 2
+    return images, np.nan_to_num(detail * scale).astype(images.dtype), contrast.sum(axis=1)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .._pixels.axes import unflatten
 from .._pixels.channels import find_channel_axes
 from .._pixels.channels_mixin import ChannelsMixin, has_missing
-from .._pixels.images import unflatten
 from .._pixels.pixel_checks import warn_of_outliers, warn_of_unlike_scales
 from .._runtime.device import float_dtype
 from .._runtime.memory import HOST, require_memory

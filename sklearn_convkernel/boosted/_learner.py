@@ -73,8 +73,8 @@ class Learner(Assessed):
 
         Returns
         -------
-        maps : ndarray of shape (n_images, height, width)
-            For all of several targets or labels, (n_images, n_outputs, height, width).
+        maps : ndarray of shape (n_images, height, width) or (n_volumes, depth, height, width)
+            For all of several targets or labels, the second axis is that of the outputs.
         """
         members, samples = self._members(), self._read(X)
         if np.squeeze(samples[0]).shape != tuple(side for side in self.input_shape_ if side > 1):
@@ -207,7 +207,7 @@ class Learner(Assessed):
         return outputs
 
     def _warn_if_far(self, members: Members, distances: np.ndarray) -> None:
-        are_images = len(self.input_shape_) > 1 or members[0][1].design.image_layout[0] is not None
+        are_images = members[0][1].design.has_images(self.input_shape_)
         limits = [np.mean(w) * at.region["limits"] for w, at in members if at.region]
         if len(limits) == len(members) and (
             are_images or self.n_features_in_ >= _FEWEST_IMAGE_FEATURES

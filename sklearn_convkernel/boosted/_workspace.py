@@ -144,7 +144,7 @@ def build(
         named = design.named_kernel(features, features)
         dual = TriangleSpace(named) if plan.gram else DualSpace(named, len(data))
         return work, BatchSolver(dual, problem)
-    augment = Augmenter.before(design.features, settings.augment, seed) if job.augments else None
+    augment = Augmenter.before(design, samples, settings.augment, seed) if job.augments else None
     primal = PrimalSpace(features, augment, plan.keeps_batch, plan.has_few_columns)
     # Batches are worth sending to workers only where each has features to compute.
     if workers and features.is_computed:

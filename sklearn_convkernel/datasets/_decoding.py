@@ -44,7 +44,7 @@ def decode_all(files: Sequence[Path], request: Request) -> Generator[np.ndarray 
 def _quiet_decoders() -> Iterator[None]:
     with _WARNING_FILTERS_LOCK, warnings.catch_warnings(), ExitStack() as stack:
         # The caller's filters must not decide which images load.
-        warnings.filterwarnings("ignore", module=r"PIL\.|tifffile")
+        warnings.filterwarnings("ignore", module=r"PIL\.|tifffile|pydicom")
         warnings.simplefilter("error", Image.DecompressionBombWarning)
         # These log a line for each odd tag of each file. Real damage is reported as a reason.
         for logger in map(logging.getLogger, ("tifffile", "imagecodecs")):
@@ -59,7 +59,9 @@ def _is_from_another_thread(record: logging.LogRecord) -> bool:
 
 def _pixels_or_reason(file: Path, request: Request) -> np.ndarray | str:
     try:
-        return read_file(file, request)
+        pixels = read_file(file, request)
+        is_flat = request.depth and pixels.ndim == 3
+        return "one image, and size asks for volumes; give it two sides" if is_flat else pixels
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         return (
             f"oversized, at more than {Image.MAX_IMAGE_PIXELS:,} pixels; shrink it, or raise "

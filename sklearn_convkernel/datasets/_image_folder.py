@@ -16,9 +16,10 @@ from ._reading import Reader, check_path
 
 def load_image_folder(
     path: str | os.PathLike[str],
-    size: int | tuple[int, int],
+    size: int | tuple[int, ...],
     *,
     target_names: Sequence[str] | np.ndarray | None = None,
+    crop: bool = False,
     raw: bool = False,
     keep_grey: bool = False,
     memmap_path: str | os.PathLike[str] | None = None,
@@ -26,9 +27,9 @@ def load_image_folder(
     n_jobs: int | None = None,
     verbose: Verbose = "auto",
 ) -> Bunch:
-    """Read a folder per class into images of one size, and their labels.
+    """Read a folder per class into images or volumes of one size, and their labels.
 
-    Each image is turned upright, scaled until it covers `size`, and cropped at the centre. 8-bit
+    Each image is turned upright and stretched to `size`. Z-stacks and scans stay volumes. 8-bit
     photos become uint8 RGB, laid over white where they are transparent. Deeper files keep every
     level and band, as floats on the same scale: integers are divided by 257 and floats multiplied
     by 255. Missing pixels are NaN. Hidden files, sidecars and files such as text, tables and
@@ -38,11 +39,14 @@ def load_image_folder(
     ----------
     path : str or path
         A folder with one folder per class. A class's images may lie at any depth in its folder.
-    size : int or (int, int)
-        The side of the square images returned, or their height and width.
+    size : int, (int, int) or (int, int, int)
+        The side of the square images returned, or their height and width. Three sides ask for
+        volumes, and give their depth first. Otherwise a volume keeps its number of slices.
     target_names : sequence of str, default=None
         The classes, in the order of their numbers. They may then be missing or empty, so pass the
         training set's when loading a validation set. By default, the sorted names of the folders.
+    crop : bool, default=False
+        Whether to keep each image's proportions, and cut off what does not fit around its centre.
     raw : bool, default=False
         Whether to return the stored values, without rescaling, inverting or converting them. Alpha
         is then a band. Missing pixels are still NaN.
@@ -67,7 +71,7 @@ def load_image_folder(
     data : Bunch
         With these fields:
 
-        images : ndarray of shape (n, height, width, channels)
+        images : ndarray of shape (n, [depth,] height, width, channels)
             Sorted by class, then by file name. uint8 if every file has 8 bits and no missing
             pixels; otherwise float32, or float64 where float32 would lose a file's levels. With
             `memmap_path`, a read-only memory map.
@@ -100,9 +104,9 @@ def load_image_folder(
     """
     root = check_path("path", path)
     given_names = None if target_names is None else _check_target_names(target_names)
-    reader = Reader(size, raw, keep_grey, memmap_path, skip_broken, n_jobs, verbose)
+    reader = Reader(size, crop, raw, keep_grey, memmap_path, skip_broken, n_jobs, verbose)
 
-    classes = list_classes(root, given_names)
+    classes = {name: reader.samples(own) for name, own in list_classes(root, given_names).items()}
     files = [file for members in classes.values() for file in members]
     data = reader.read(files, root, None if given_names else partial(_emptied_classes, classes))
     counts = [sum(str(file) not in data.skipped for file in own) for own in classes.values()]

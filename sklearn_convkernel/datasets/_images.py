@@ -14,8 +14,9 @@ from ._reading import Reader, check_path
 
 def load_images(
     paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
-    size: int | tuple[int, int],
+    size: int | tuple[int, ...],
     *,
+    crop: bool = False,
     raw: bool = False,
     keep_grey: bool = False,
     memmap_path: str | os.PathLike[str] | None = None,
@@ -31,9 +32,10 @@ def load_images(
     ----------
     paths : str, path or list of them
         Files, which keep their order, or folders, whose images at any depth come sorted by name.
-    size : int or (int, int)
-        The side of the square images returned, or their height and width.
-    raw, keep_grey, memmap_path, skip_broken, n_jobs, verbose
+    size : int, (int, int) or (int, int, int)
+        The side of the square images returned, or their height and width. Three sides ask for
+        volumes, and give their depth first. Otherwise a volume keeps its number of slices.
+    crop, raw, keep_grey, memmap_path, skip_broken, n_jobs, verbose
         As for `load_image_folder`.
 
     Returns
@@ -41,7 +43,7 @@ def load_images(
     data : Bunch
         With these fields:
 
-        images : ndarray of shape (n, height, width, channels)
+        images : ndarray of shape (n, [depth,] height, width, channels)
             uint8, float32 or float64. With `memmap_path`, a read-only memory map.
         filenames : str ndarray of shape (n,)
             Each image's absolute path.
@@ -60,10 +62,10 @@ def load_images(
     >>> data.images.shape
     (1, 32, 32, 3)
     """
-    reader = Reader(size, raw, keep_grey, memmap_path, skip_broken, n_jobs, verbose)
+    reader = Reader(size, crop, raw, keep_grey, memmap_path, skip_broken, n_jobs, verbose)
     is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | io.IOBase)
     several: Any = paths if is_list else [paths]
     given = [check_path("Each of paths", path) for path in several]
     if not given:
         raise ValueError("paths is empty. Pass image files, or folders of them.")
-    return reader.read([file for path in given for file in list_files(path)])
+    return reader.read(reader.samples([file for path in given for file in list_files(path)]))

@@ -9,7 +9,7 @@ from PIL import Image
 from ._litter import is_litter, may_be_image
 
 _SUFFIXES_BEYOND_PILLOW = {
-    *(".heic", ".heif", ".hif", ".avif", ".jxl", ".svg", ".dcm"),
+    *(".heic", ".heif", ".hif", ".avif", ".jxl", ".svg", ".dcm", ".nii", ".gz"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 }
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}

@@ -6,13 +6,15 @@ All else goes to the decoder, so that a photo in an unforeseen format is reporte
 import os
 from pathlib import Path
 
+NIFTI_SUFFIXES = ".nii", ".nii.gz"
+
 _SYSTEM_NAMES = {
     *("__macosx", "icon\r"),  # macOS
     *("$recycle.bin", "system volume information"),  # Windows
     *("@eadir", "#recycle", "lost+found"),  # file servers and Linux
     "__pycache__",
 }
-_DOCUMENT_NAMES = {"readme", "license", "licence", "copying"}
+_DOCUMENT_NAMES = {"readme", "license", "licence", "copying", "dicomdir"}
 _OTHER_SUFFIXES = {
     *(".txt", ".md", ".rst", ".log", ".htm", ".html", ".pdf", ".doc", ".docx"),
     *(".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".toml", ".xls", ".xlsx"),
@@ -44,7 +46,9 @@ def may_be_image(file: Path) -> bool:
     suffix = file.suffix.lower()
     if suffix == ".hdr":
         return _is_radiance_picture(file)
-    is_other = suffix in _OTHER_SUFFIXES or suffix in _SIDECAR_SUFFIXES
+    is_other = (
+        suffix in _OTHER_SUFFIXES or suffix in _SIDECAR_SUFFIXES
+    ) and not file.name.lower().endswith(NIFTI_SUFFIXES)
     return not is_other and file.name.lower() not in _DOCUMENT_NAMES
 
 

@@ -14,6 +14,7 @@ from ._resizing import resize_photo
 
 _MOST_JPEG_REDUCTION = 8
 _LEAST_OVERSAMPLING = 4
+_STRETCHED = {"L;2": 85, "L;4": 17}
 # Malformed metadata is no reason to lose good pixels. Pillow raises on it before it finds the
 # orientation, or after it has turned the image.
 _METADATA_ERRORS = (SyntaxError, struct.error, TypeError, ValueError, AttributeError)
@@ -24,13 +25,18 @@ def read_photo(stream: BinaryIO, request: Request) -> np.ndarray:
     formats = ["JPEG", "PNG", *(name for name in Image.ID if name != "EPS")]
     with Image.open(stream, formats=formats) as image:
         _decode_no_finer_than_needed(image, max(request.size))
+        # Pillow stretches grey levels of 2 and 4 bits.
+        step = _STRETCHED.get(str(image.tile[0].args), 1) if request.raw and image.tile else 1
         image.load()
         with suppress(*_METADATA_ERRORS):
             ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")) or (request.raw and image.mode not in ("P", "PA")):
+        if image.mode.startswith(("I", "F")) or request.raw:
             values = np.atleast_3d(np.asarray(image, np.uint8 if image.mode == "1" else None))
-            return to_pixels(Raster(values, usual_full_scale(values.dtype)), request)
-        return resize_photo(_to_grey_or_rgb(image), request.size)
+            return to_pixels(
+                Raster(values // step if step > 1 else values, usual_full_scale(values.dtype)),
+                request,
+            )
+        return resize_photo(_to_grey_or_rgb(image), request.size, request.crop)
 
 
 def exif_orientation(image: Image.Image) -> Any:

@@ -32,16 +32,30 @@ class Raster:
     white: int | None = None  # where larger values are darker, what they are subtracted from
     has_alpha: bool = False  # whether the last band is opacity
     orientation: Any = 1
+    depth: int = 1  # the bands are those of each of so many slices in turn
 
 
 def usual_full_scale(dtype: np.dtype) -> int:
-    if dtype.kind == "f":
+    if dtype.kind in "fc":
         return 1
     return 255 if dtype.itemsize == 1 else 65535
 
 
 def to_pixels(raster: Raster, request: Request) -> np.ndarray:
-    """Upright pixels of the size requested, as uint8, float32 or float64."""
+    """Upright, of the size requested, and as uint8, float32 or float64. A volume has four axes."""
+    pixels = _resized_bands(raster, request)
+    if raster.depth == 1:
+        return pixels
+    slices = np.moveaxis(pixels.reshape(*request.size, raster.depth, -1), 2, 0)
+    if request.depth in (None, raster.depth):
+        return slices
+    rows = slices.reshape(raster.depth, -1).astype(np.float64)
+    rows = resize_band(rows, (request.depth or 1, rows.shape[1]))
+    rows = np.rint(rows).clip(0, 255) if pixels.dtype == np.uint8 else rows
+    return rows.reshape(-1, *slices.shape[1:]).astype(pixels.dtype)
+
+
+def _resized_bands(raster: Raster, request: Request) -> np.ndarray:
     if request.raw:
         raster = Raster(raster.values, 255, raster.missing, orientation=raster.orientation)
     values = _upright(raster.values, raster.orientation)
@@ -49,7 +63,7 @@ def to_pixels(raster: Raster, request: Request) -> np.ndarray:
     if raster.missing is not None and raster.missing.any():
         missing = _upright(raster.missing, raster.orientation)
     if values.dtype == np.uint8 and missing is None and not raster.has_alpha:
-        return resize_bytes(_byte_levels(values, raster), request.size)
+        return resize_bytes(_byte_levels(values, raster), request.size, request.crop)
 
     pixels = np.empty((*request.size, values.shape[2] - raster.has_alpha))
     # Subtracting small floats from white would leave float32 too few digits for them.
@@ -64,7 +78,7 @@ def to_pixels(raster: Raster, request: Request) -> np.ndarray:
             fits_float32 = fits_float32 and _fits_float32(band, values.dtype)
             _rescale(band, raster, values[..., -1])
             band[np.isinf(band)] = np.nan
-            pixels[..., index] = resize_band(band, request.size)
+            pixels[..., index] = resize_band(band, request.size, request.crop)
         narrow = pixels.astype(np.float32)
     return narrow if fits_float32 and not np.isinf(narrow).any() else pixels
 

@@ -17,6 +17,7 @@ from .._sklearn.parameters import check_choice, check_integer, check_n_jobs, che
 from ._decoding import BYTES_PER_THREAD, decode_all
 from ._listing import quoted
 from ._request import Request
+from ._scans import dicom_series
 from ._storage import store_in_file, store_in_memory
 
 # Given the files that cannot be read, says why they cannot be left out, if that is so.
@@ -31,6 +32,7 @@ class Reader:
     def __init__(
         self,
         size: Any,
+        crop: bool,
         raw: bool,
         keep_grey: bool,
         memmap_path: Any,
@@ -40,19 +42,27 @@ class Reader:
     ) -> None:
         check_choice("raw", raw, (True, False))
         check_choice("keep_grey", keep_grey, (True, False))
-        self.request = Request(_check_size(size), raw, _count_threads(n_jobs))
+        check_choice("crop", crop, (True, False))
+        self.request = Request(*_check_size(size), crop, raw, _count_threads(n_jobs))
         self.grey_channels = 1 if keep_grey else 3
         self.memmap_file = None if memmap_path is None else _check_memmap_path(memmap_path)
         check_choice("skip_broken", skip_broken, (True, False))
         check_verbose(verbose)
         self.skip_broken, self.verbose = skip_broken, verbose
 
+    def samples(self, files: Sequence[Path]) -> list[Path]:
+        """Where volumes are asked for, the first slice of a DICOM series stands for them all."""
+        series = dicom_series(files) if self.request.depth else {}
+        self.request.series.update(series)
+        others = {file for members in series.values() for file in members[1:]}
+        return [file for file in files if file not in others]
+
     def read(
         self, files: Sequence[Path], root: Path | None = None, objection: Objection | None = None
     ) -> Bunch:
         """`images`, `filenames` and `skipped`. An error names files by their path from `root`."""
         broken: dict[Path, str] = {}
-        by_bands: dict[int, list[Path]] = {}
+        by_bands: dict[tuple[int, int], list[Path]] = {}
 
         def readable(outcomes: Iterable[np.ndarray | str]) -> Generator[np.ndarray, None, None]:
             channel_counts = set()
@@ -61,10 +71,12 @@ class Reader:
                     if isinstance(outcome, str):
                         broken[file] = outcome
                         continue
-                    n_bands = outcome.shape[2]
-                    by_bands.setdefault(n_bands, []).append(file)
-                    n_channels = self.grey_channels if n_bands == 1 else n_bands
-                    channel_counts.add(n_channels)
+                    depth, n_bands = len(outcome) if outcome.ndim == 4 else 1, outcome.shape[-1]
+                    by_bands.setdefault((depth, n_bands), []).append(file)
+                    n_channels = (
+                        self.grey_channels if (outcome.ndim, n_bands) == (3, 1) else n_bands
+                    )
+                    channel_counts.add((depth, n_channels))
                     # After a mismatch, the rest are read only to be named.
                     if len(channel_counts) == 1:
                         yield outcome if n_channels == n_bands else np.dstack([outcome] * 3)
@@ -74,7 +86,9 @@ class Reader:
             if way_out := self._way_out(files, broken, objection):
                 raise _broken_error(len(files), broken, root, way_out)
 
-        shape = (len(files), *self.request.size, self.grey_channels)
+        shape: Any = (len(files), *self.request.size, self.grey_channels)
+        if self.request.depth:
+            shape = (len(files), self.request.depth, *self.request.size, 1)
         with (
             closing(decode_all(files, self.request)) as outcomes,
             closing(readable(outcomes)) as pixels,
@@ -117,20 +131,26 @@ def _broken_error(
     )
 
 
-def _bands_error(by_bands: dict[int, list[Path]], root: Path | None, keep_grey: bool) -> ValueError:
+def _bands_error(
+    by_bands: dict[tuple[int, int], list[Path]], root: Path | None, keep_grey: bool
+) -> ValueError:
     # The odd ones out come first. Stacks may have as many depths as there are files.
     groups = sorted(by_bands.items(), key=lambda group: len(group[1]))
     lines = [
-        f"{n_bands:,} band{'s' * (n_bands > 1)} in {len(files):,} file{'s' * (len(files) > 1)}: "
+        f"{depth:,} slices of " * (depth > 1)
+        + f"{n_bands:,} band{'s' * (n_bands > 1)} in {len(files):,} file{'s' * (len(files) > 1)}: "
         + quoted((str(file.relative_to(root) if root else file) for file in files), _MOST_NAMES)
-        for n_bands, files in groups
+        for (depth, n_bands), files in groups
     ]
     if len(lines) > _MOST_NAMES:
         lines[_MOST_NAMES - 1 : -1] = [f"{len(lines) - _MOST_NAMES:,} other numbers of bands"]
     advice = "Give them all the same bands, or load each kind on its own."
-    if keep_grey and {1, 3} <= by_bands.keys():
+    depths, counts = map(set, zip(*by_bands, strict=True))
+    if len(depths) > 1:
+        advice = "For volumes of unlike depths, set size=(depth, height, width)."
+    if keep_grey and {1, 3} <= counts:
         advice += " With keep_grey=False, grey files mix with RGB."
-    if {3, 4} <= by_bands.keys() or {1, 2} <= by_bands.keys():
+    if {3, 4} <= counts or {1, 2} <= counts:
         advice += " Alpha counts as a band in TIFF and JPEG 2000, and wherever raw=True."
     where = f" in '{root}'" if root else ""
     return ValueError(
@@ -154,13 +174,16 @@ def _check_memmap_path(value: Any) -> Path:
     return file.resolve()
 
 
-def _check_size(size: Any) -> tuple[int, int]:
+def _check_size(size: Any) -> tuple[tuple[int, int], int | None]:
+    """The height and the width, and any depth."""
     sides = tuple(size) if np.iterable(size) and not isinstance(size, str) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"size must be an integer or (height, width); got {size!r}.")
+    if len(sides) not in (2, 3):
+        raise ValueError(
+            f"size must be an integer, (height, width) or (depth, height, width); got {size!r}."
+        )
     for side in sides:
         check_integer("size", side, 1)
-    return int(sides[0]), int(sides[1])
+    return (int(sides[-2]), int(sides[-1])), int(sides[0]) if sides[2:] else None
 
 
 def _count_threads(n_jobs: Any) -> int:

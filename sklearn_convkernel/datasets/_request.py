@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from PIL import Image
 
@@ -19,8 +20,11 @@ _LARGE_FILE_LOCK = threading.Lock()
 @dataclass(frozen=True)
 class Request:
     size: tuple[int, int]
+    depth: int | None  # of a volume, if it is to be resampled
+    crop: bool
     raw: bool
     n_threads: int
+    series: dict[Path, list[Path]] = field(default_factory=dict)  # DICOM slices, by the first
 
     @contextmanager
     def room_for(self, height: int, width: int, n_bands: int, itemsize: int) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Scaling an image until it covers a size, and cropping it at the centre."""
+"""Stretching an image to a size, or scaling it until it covers that and cropping the centre."""
 
 import math
 from functools import lru_cache
@@ -11,26 +11,33 @@ from scipy.sparse import csr_array
 _LEAST_VALID_WEIGHT = 0.5
 
 
-def resize_bytes(values: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def resize_bytes(values: np.ndarray, size: tuple[int, int], crop: bool) -> np.ndarray:
     """Resize any number of 8-bit bands exactly as a photo's are resized."""
     if values.shape[:2] == size:
         return values
     if values.shape[2] == 3:
-        return resize_photo(Image.fromarray(values), size)
-    return np.dstack([resize_photo(Image.fromarray(b), size) for b in np.moveaxis(values, 2, 0)])
+        return resize_photo(Image.fromarray(values), size, crop)
+    return np.dstack(
+        [resize_photo(Image.fromarray(b), size, crop) for b in np.moveaxis(values, 2, 0)]
+    )
 
 
-def resize_photo(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    return np.asarray(ImageOps.fit(image, size[::-1])).reshape(*size, -1)
+def resize_photo(image: Image.Image, size: tuple[int, int], crop: bool) -> np.ndarray:
+    resized = (
+        ImageOps.fit(image, size[::-1])
+        if crop
+        else image.resize(size[::-1], Image.Resampling.BICUBIC)
+    )
+    return np.asarray(resized).reshape(*size, -1)
 
 
-def resize_band(band: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def resize_band(band: np.ndarray, size: tuple[int, int], crop: bool = False) -> np.ndarray:
     """A photo's kernel and geometry in float64, as a normalised convolution around NaN."""
     if band.shape == size:
         return band
-    scale = min(band.shape[0] / size[0], band.shape[1] / size[1])
-    down, nearest_rows = _bicubic_weights(band.shape[0], size[0], scale)
-    across, nearest_columns = _bicubic_weights(band.shape[1], size[1], scale)
+    scales = band.shape[0] / size[0], band.shape[1] / size[1]
+    both = map(_bicubic_weights, band.shape, size, [min(scales)] * 2 if crop else scales)
+    (down, nearest_rows), (across, nearest_columns) = both
 
     def convolve(plane: np.ndarray) -> np.ndarray:
         return (across @ (down @ plane).T).T

@@ -121,5 +121,5 @@ def _header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
 
 
 def _describe(shape: tuple[int, ...], dtype: np.dtype) -> str:
-    count, height, width, n_bands = shape
-    return f"{count:,} images of {height}x{width} pixels ({n_bands:,}-band {dtype})"
+    count, *sides, n_bands = shape
+    return f"{count:,} images of {'x'.join(map(str, sides))} pixels ({n_bands:,}-band {dtype})"

@@ -1,40 +1,43 @@
 """Reading a TIFF's bands, with what its tags say of colour and of missing pixels."""
 
 import math
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from ._gdal import nodata_values, scales_and_offsets, sidecar_mask
 from ._photos import read_photo
 from ._raster import Raster, to_pixels, usual_full_scale
 from ._request import Request
-from ._tiff_layout import find_image, image_axes, pages_of, read_bands
+from ._tiff_layout import find_image, named_axes, open_tiff, pages_of, read_bands
 
-_ORIENTATION_TAG, _GDAL_NODATA_TAG = 274, 42113
+_PHOTOMETRIC_TAG, _ORIENTATION_TAG, _INK_SET_TAG = 262, 274, 332
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _PALETTE, _MASK, _CMYK, _YCBCR, _CIELAB = *range(7), 8
 _OLD_JPEG, _JPEG, _LERC = 6, 7, 34887
-_INTERLEAVED = 1
+_INTERLEAVED, _UNASSOCIATED_ALPHA, _FAX = 1, 2, (2, 3, 4)
 
 
 def read_tiff(stream: BinaryIO, request: Request) -> np.ndarray:
-    from tifffile import TiffFile
-
-    # These formats' metadata would pull in other files. Their pages hold all that this one has.
-    with TiffFile(stream, is_ome=False, is_mmstack=False, is_ndtiff=False) as tiff:
+    with open_tiff(stream) as tiff:
         parts, masks = find_image(tiff)
-        page = parts[0].keyframe
-        height, width = _common_sides(parts, request.size)
+        page, (height, width) = parts[0].keyframe, _common_sides(parts, request)
         n_bands = sum(math.prod(part.shape) for part in parts) // (height * width)
         if _is_photo_for_pillow(page, n_bands) and not masks and not request.raw:
             return read_photo(stream, request)
         with request.room_for(height, width, n_bands, page.dtype.itemsize):
-            return to_pixels(_read_raster(parts, masks, request), request)
+            hidden = _joined(masks, request) if masks else sidecar_mask(Path(stream.name))
+            raster, axes = _read_raster(parts, hidden, request), named_axes(parts[0], request)
+            depth = parts[0].shape[axes.index("Z")] if "Z" in axes else 1
+            depth = len(parts) * depth if request.depth or depth > 1 else 1
+            return to_pixels(replace(raster, depth=depth), request)
 
 
-def _common_sides(parts: list[Any], size: tuple[int, int]) -> tuple[int, int]:
+def _common_sides(parts: list[Any], request: Request) -> tuple[int, ...]:
     if any(part.dtype is None or 0 in part.shape or not part.shape for part in parts):
         raise ValueError("a damaged TIFF, or one with an unknown type of sample")
-    sides = [tuple(part.shape[axis] for axis in image_axes(part, size)) for part in parts]
+    sides = [tuple(at.shape[named_axes(at, request).index(name)] for name in "YX") for at in parts]
     kinds = {
         (own, part.dtype, part.keyframe.bitspersample, part.keyframe.photometric)
         for own, part in zip(sides, parts, strict=True)
@@ -58,30 +61,50 @@ def _is_decoded_to_rgb(page: Any) -> bool:
     return page.compression == _JPEG and page.planarconfig == _INTERLEAVED and not page.extrasamples
 
 
-def _read_raster(parts: list[Any], masks: list[Any], request: Request) -> Raster:
+def _read_raster(parts: list[Any], mask: np.ndarray | None, request: Request) -> Raster:
     page = parts[0].keyframe
-    nodata = _nodata_values(page)
+    nodata = nodata_values(page)
     if nodata:
         page.nodata = nodata[0]  # what tifffile fills the absent tiles of a sparse file with
     if page.compression == _LERC:
         _refuse_lerc_masks(parts)
     values = _joined(parts, request)
     missing = np.isin(values, nodata, kind="sort") if nodata else None
-    if masks:
-        hidden = _joined(masks, request) == 0
-        if hidden.shape not in (values.shape, (*values.shape[:2], 1)):
+    if (
+        page.is_geotiff
+        and page.extrasamples == (_UNASSOCIATED_ALPHA,)
+        and values.shape[2] in (2, 4)
+    ):
+        # Infrared often has this tag too, and stays a band.
+        mask = values[..., -1:] if mask is None else mask
+        if (values[..., -1] % usual_full_scale(values.dtype) == 0).all() and not request.raw:
+            values, missing = values[..., :-1], None if missing is None else missing[..., :-1]
+    if mask is not None:
+        if (hidden := mask == 0).shape not in (values.shape, (*values.shape[:2], 1)):
             raise ValueError("a TIFF whose mask does not match its image; remove the mask")
         missing = np.broadcast_to(hidden, values.shape) if missing is None else missing | hidden
+    scales, offsets = factors = scales_and_offsets(page, values.shape[2])
+    full_scale = usual_full_scale(values.dtype)
+    if (np.any(scales != 1) or offsets.any()) and not request.raw:
+        # Whole factors leave counts, and any others a quantity, as if it were stored so.
+        wide = np.promote_types(values.dtype, np.float32)
+        values, full_scale = (
+            (values * scales + offsets).astype(wide),
+            1 if (factors % 1).any() else full_scale,
+        )
     if values.dtype.kind == "c":
         values = np.stack([values.real, values.imag], axis=3).reshape(*values.shape[:2], -1)
         missing = None if missing is None else missing.repeat(2, axis=2)
     elif values.dtype.kind == "b":
         values = values.astype(np.uint8)
 
-    bits = int(np.max(page.bitspersample))
-    full_scale = 2**bits - 1 if bits < 8 else usual_full_scale(values.dtype)
-    white = None
-    if page.photometric == _MIN_IS_WHITE:
+    # tifffile has stretched samples of unlike depths, as in RGB565, to 8 bits.
+    bits, white = 8 if np.ndim(page.bitspersample) else page.bitspersample, None
+    full_scale = 2**bits - 1 if bits < 8 else full_scale
+    # As in libtiff, only a fax is white at 0 without saying so.
+    if page.photometric == _MIN_IS_WHITE and (
+        _PHOTOMETRIC_TAG in page.tags or page.compression in _FAX
+    ):
         white = 2**bits - 1 if values.dtype.kind == "u" and bits <= 16 else full_scale
     if not request.raw and _needs_conversion(page):
         values, full_scale = _to_rgb(values, full_scale, parts)
@@ -92,7 +115,7 @@ def _read_raster(parts: list[Any], masks: list[Any], request: Request) -> Raster
 
 
 def _joined(parts: list[Any], request: Request) -> np.ndarray:
-    arrays = [read_bands(part, request.size) for part in parts]
+    arrays = [read_bands(part, request) for part in parts]
     return arrays[0] if len(arrays) == 1 else np.dstack(arrays)
 
 
@@ -109,36 +132,13 @@ def _refuse_lerc_masks(parts: list[Any]) -> None:
                 )
 
 
-def _nodata_values(page: Any) -> list[Any]:
-    """GDAL's nodata value in the file's own type. tifffile reads several spellings of it as 0."""
-    text = str(page.tags.valueof(_GDAL_NODATA_TAG, "")).strip().replace(",", ".")
-    if not text:
-        return []
-    try:
-        # MSVC spells NaN and infinity with a hash.
-        number = math.nan if "#" in text else float(text)
-    except ValueError:
-        raise ValueError(f"a GDAL nodata value of {text!r}; set it to a number") from None
-    if page.dtype.kind in "fc":
-        largest = float(np.finfo(page.dtype).max)
-        # The extreme of a type is often written with too few digits, or too many.
-        is_extreme = abs(number) >= largest * (1 - 1e-5)
-        numbers = [number, math.copysign(largest, number)] if is_extreme else [number]
-        with np.errstate(over="ignore"):
-            return [page.dtype.type(each) for each in numbers]
-    if not number.is_integer():
-        return []
-    level = int(text) if text.lstrip("+-").isdigit() else int(number)
-    limits = np.iinfo(np.uint8 if page.dtype.kind == "b" else page.dtype)
-    return [limits.dtype.type(level)] if limits.min <= level <= limits.max else []
-
-
 def _needs_conversion(page: Any) -> bool:
     if page.photometric == _YCBCR:
         return page.samplesperpixel > 1 and not _is_decoded_to_rgb(page)
     if page.photometric == _CMYK:
         # Other sets of inks are simply bands.
-        return page.samplesperpixel - len(page.extrasamples) == 4
+        n_inks = page.samplesperpixel - len(page.extrasamples)
+        return n_inks == 4 and page.tags.valueof(_INK_SET_TAG, 1) == 1
     return page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _MASK)
 
 

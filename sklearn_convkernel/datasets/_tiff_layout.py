@@ -1,15 +1,27 @@
-"""Finding the image in a TIFF among overviews and masks, and which of its axes are bands."""
+"""Finding the image in a TIFF among overviews and masks, and what its axes are."""
 
-import math
+import re
 import struct
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+
+from ._request import Request
 
 _SIDE_PICTURES = {"thumbnail", "label", "macro"}
 _MASK_PHOTOMETRIC = 4
 # No image is this narrow, but many have this many bands.
 _FEW_BANDS = 16
+
+
+def open_tiff(stream: BinaryIO) -> Any:
+    """Without the metadata that would pull in other files. Its pages hold all that this one has."""
+    from tifffile import TiffFile
+
+    tiff = TiffFile(stream, is_mmstack=False, is_ndtiff=False)
+    if tiff.is_ome and len(set(re.findall(r"urn:uuid:[\w-]+", tiff.ome_metadata or ""))) > 1:
+        tiff.is_ome = False
+    return tiff
 
 
 def find_image(tiff: Any) -> tuple[list[Any], list[Any]]:
@@ -20,11 +32,19 @@ def find_image(tiff: Any) -> tuple[list[Any], list[Any]]:
     # Parsing series costs as much as decoding a small photo.
     if is_alone and not first.is_imagej and "truncated" not in first.description:
         return [first], []
-    # tifffile takes any page of half the size for an overview, though it may be another band.
-    every = [s for top in tiff.series for s in (top.levels if top.kind == "generic" else [top])]
-    whole = [s for s in every if not s.keyframe.is_reduced and s.name.lower() not in _SIDE_PICTURES]
+    # Without metadata, tifffile would sort the pages by their compression and size.
+    is_plain = tiff.series[0].kind == "generic"
+    every = [page.aspage() for page in tiff.pages] if is_plain else tiff.series
+    whole = [
+        s
+        for s in every
+        if not s.keyframe.is_reduced and getattr(s, "name", "").lower() not in _SIDE_PICTURES
+    ]
     masks = [s for s in whole if s.keyframe.is_mask or s.keyframe.photometric == _MASK_PHOTOMETRIC]
-    return [s for s in whole if not any(s is mask for mask in masks)] or every[:1], masks
+    parts = [s for s in whole if not any(s is mask for mask in masks)] or every[:1]
+    if len(parts) > 1 and tiff.series[0].kind == "ome":
+        raise ValueError(f"an OME file of {len(parts)} series, such as wells; save each on its own")
+    return parts, masks
 
 
 def pages_of(parts: list[Any]) -> list[Any]:
@@ -46,31 +66,38 @@ def _refuse_truncated(tiff: Any) -> None:
         raise ValueError("a damaged or truncated TIFF")
 
 
-def image_axes(part: Any, size: tuple[int, int]) -> tuple[int, int]:
-    """The axes of the rows and of the columns."""
+def named_axes(part: Any, request: Request) -> str:
+    """A letter for each axis. If a volume is asked for and none is Z, the pages are slices."""
     axes = part.axes
     if "Y" not in axes or "X" not in axes:
         axes = part.keyframe.axes.rjust(len(part.shape), "Q")
-    if axes == "QYX" and _has_bands_last(part.shape, size):
-        return 0, 1
-    return axes.index("Y"), axes.index("X")
+    if axes == "QYX" and not request.depth and _has_bands_last(part.shape, request.size):
+        return "YXC"
+    return re.sub("[QIT]", "Z", axes, count=1) if request.depth and "Z" not in axes else axes
 
 
 def _has_bands_last(shape: tuple[int, int, int], size: tuple[int, int]) -> bool:
     """Unless told otherwise, tifffile writes (height, width, bands) as a page for each row."""
     first, middle, last = shape
-    if size in (shape[1:], shape[:2]):
-        return size != shape[1:]
-    if first == middle != last:
-        return True
-    is_squarer = abs(math.log(first / middle)) < abs(math.log(middle / last))
-    return last < min(first, middle) and (last <= _FEW_BANDS or is_squarer)
+    for pages, rows in (
+        (size == shape[1:], size == shape[:2]),
+        (middle == last, first == middle),
+        (first <= _FEW_BANDS, last <= _FEW_BANDS),
+    ):
+        if pages != rows:
+            return rows
+    raise ValueError(
+        f"a TIFF that does not say whether it has {first} bands of {middle}x{last} pixels or "
+        f"{last} of {first}x{middle}; save it with metadata={{'axes': 'CYX'}} or 'YXC', or load it "
+        "at one of those sizes"
+    )
 
 
-def read_bands(part: Any, size: tuple[int, int]) -> np.ndarray:
-    """(height, width, bands), with every other axis folded into the bands in stored order."""
-    values = part.asarray(maxworkers=1)
+def read_bands(part: Any, request: Request) -> np.ndarray:
+    """(height, width, bands), into which the depth, the time and the other axes are folded."""
+    values, axes = part.asarray(maxworkers=1), named_axes(part, request)
     if values.shape != part.shape:
         raise ValueError(f"a damaged TIFF, with data of shape {values.shape} for {part.shape}")
-    values = np.moveaxis(values, image_axes(part, size), (0, 1))
+    named = [axes.index(name) for name in "YXZT" if name in axes]
+    values = np.moveaxis(values, named, range(len(named)))
     return values.reshape(*values.shape[:2], -1)

@@ -1,19 +1,20 @@
 """Drawing a user's random changes of the training images."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from .._pixels.images import channels_first
+from .._pixels.axes import Axes
 from .._runtime.device import float_dtype
 from .._runtime.generators import borrowed_generators, seed_generators
+from .._runtime.lazy import Samples
 from .._runtime.memory import HOST, require_memory
 from .._runtime.precision import callers_precision
 from .._sklearn.inputs import from_containers
-from .._sklearn.steps import image_layout
+from ._design import Design
 
 # Clipping is reported once it shows in this share of a batch's images, each with this share of
 # its values well outside 0 to 1. A crop of a dark corner can look like it now and then.
@@ -27,14 +28,22 @@ class Augmenter:
 
     function: Callable[[torch.Tensor], Any]
     seed: int
-    image_shape: Sequence[int] | None
-    data_format: str
+    axes: Axes
     may_crop: bool
     name: str = "augment"
 
     @classmethod
-    def before(cls, features: Any, function: Callable[[torch.Tensor], Any], seed: int) -> Self:
-        return cls(function, seed, *image_layout(features), hasattr(features, "for_shape"))
+    def before(cls, design: Design, samples: Samples, function: Any, seed: int) -> Self:
+        """For preprocessed `samples`, on their way to the design's features."""
+        try:
+            axes = replace(design, preprocess=None).axes(np.asarray(samples[:1]))
+        except ValueError as error:
+            raise ValueError(
+                f"augment needs images, and cannot tell the axes of samples of shape "
+                f"{samples.shape[1:]}. Reshape X, or use features=MyrtleRandomFeatures() with its "
+                "image_shape or data_format."
+            ) from error
+        return cls(function, seed, axes, hasattr(design.features, "for_shape"))
 
     def __call__(self, samples: np.ndarray, rows: np.ndarray, round_index: int) -> np.ndarray:
         """Augment the training `rows`. The draw depends on the row and the round alone."""
@@ -45,7 +54,7 @@ class Augmenter:
             "Lower batch_size.",
         )
         samples = samples.astype(float_dtype(samples), order="C")
-        images = self._as_images(samples)
+        images = self.axes.planes(samples)
         result, n_clipped = None if self.may_crop else images, 0
         with borrowed_generators(), callers_precision():
             for index, row in enumerate(rows):
@@ -69,19 +78,9 @@ class Augmenter:
             )
         return np.asarray(result) if self.may_crop else samples
 
-    def _as_images(self, samples: np.ndarray) -> np.ndarray:
-        try:
-            return channels_first(samples, self.image_shape, self.data_format)
-        except ValueError as error:
-            raise ValueError(
-                f"augment needs images, and cannot tell the axes of samples of shape "
-                f"{samples.shape[1:]}. Reshape X, or use features=MyrtleRandomFeatures() with its "
-                "image_shape or data_format."
-            ) from error
-
     def _apply(self, image: np.ndarray) -> np.ndarray:
         changed = np.asarray(from_containers(self.function(torch.from_numpy(image).contiguous())))
-        if changed.ndim != 3 or len(changed) != len(image) or not changed.size:
+        if changed.ndim != image.ndim or len(changed) != len(image) or not changed.size:
             raise ValueError(
                 f"{self.name} takes and returns one tensor (channels, height, width). Given shape "
                 f"{image.shape}, it returned shape {changed.shape}."

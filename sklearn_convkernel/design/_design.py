@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from .._pixels.axes import Axes
 from .._pixels.channels_mixin import has_missing
 from .._runtime.device import float_dtype, resolve_device
 from .._runtime.lazy import LazyRows, Samples, is_memory_map
@@ -59,10 +60,6 @@ class Design:
         return self.features if self.preprocess is None else self.preprocess
 
     @property
-    def image_layout(self) -> tuple[Any, str]:
-        return image_layout(self.preprocess, self.features)
-
-    @property
     def kernel_kind(self) -> str:
         """Its name, "function", or "estimator" for one that is fitted, as `MyrtleKernel` is."""
         if not callable(self.kernel):
@@ -72,6 +69,16 @@ class Design:
     @property
     def has_user_kernel(self) -> bool:
         return self.kernel_kind in USER_KERNELS
+
+    def has_images(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) > 1 or image_layout(self.preprocess, self.features)[0] is not None
+
+    def axes(self, samples: np.ndarray) -> Axes:
+        """As a fitted step has read them or, without one, by what the steps declare."""
+        for step in map(unfrozen, (self.features, self.kernel)):
+            if hasattr(step, "axes_") and step.input_shape_ == samples.shape[1:]:
+                return Axes(*step.axes_)
+        return Axes.of(samples, *image_layout(self.preprocess, self.features))
 
     def step(self, transformer: Any) -> Source:
         return Source(transformer, self.settings)

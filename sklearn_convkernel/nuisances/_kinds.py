@@ -1,7 +1,8 @@
-"""The named kinds of nuisance: random changes of one image (channels, height, width).
+"""The named kinds of nuisance: random changes of one image (channels, height, width) or volume.
 
 Each channel comes with its darkest usual value at 0 and a standard deviation of 1, so no kind
-depends on a unit. `white` is its brightest usual value. A signal is one pixel wide.
+depends on a unit. `white` is its brightest usual value. A signal is one pixel wide. A volume's
+slices all change alike.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,7 @@ def focus(image: np.ndarray, white: np.ndarray, random: RandomState) -> np.ndarr
 def exposure(image: np.ndarray, white: np.ndarray, random: RandomState) -> np.ndarray:
     """Less light, another gamma or more light, which at times also falls off across the image."""
     if random.rand() < 0.3:
-        down, across = (np.linspace(-1, 1, side) * (side > 1) for side in image.shape[1:])
+        down, across = (np.linspace(-1, 1, side) * (side > 1) for side in image.shape[-2:])
         slopes, falloff = random.uniform(-0.15, 0.15, 2), random.uniform(0, 0.3)
         tilt = np.add.outer(slopes[0] * down, slopes[1] * across)
         image = image * np.exp(tilt - falloff * np.add.outer(down**2, across**2))
@@ -40,23 +41,25 @@ def noise(image: np.ndarray, white: np.ndarray, random: RandomState) -> np.ndarr
 
 def colour(image: np.ndarray, white: np.ndarray, random: RandomState) -> np.ndarray:
     """Another balance of the channels, and another strength and sharpness of their differences."""
-    image = image * np.exp(random.uniform(-0.1, 0.1, (len(image), 1, 1)))
+    image = image * np.exp(random.uniform(-0.1, 0.1, len(image))).reshape(white.shape)
     grey, saturation = image.mean(axis=0), np.exp(random.uniform(-0.3, 0.3))
     return grey + saturation * _blurred(image - grey, random.uniform(0, 2))
 
 
 def geometry(image: np.ndarray, white: np.ndarray, random: RandomState) -> np.ndarray:
-    """A small turn, zoom, stretch and shift."""
-    height, width = image.shape[1:]
+    """A small turn, zoom, stretch and shift. A volume also moves in depth, by up to a quarter."""
+    height, width = image.shape[-2:]
     angle = random.uniform(-0.12, 0.12) * min(1, 2 * min(height, width) / max(height, width))
     cos, sin = np.cos(angle), np.sin(angle)
     zooms = np.exp(random.uniform(-0.15, 0.08) + random.uniform(-0.08, 0.08, (2, 1)))
     linear = zooms * [[cos, -sin * height / width], [sin * width / height, cos]]
     matrix = torch.from_numpy(np.column_stack([linear, random.uniform(-0.08, 0.08, 2)]))
-    grid = affine_grid(matrix[None], [1, *image.shape], align_corners=False)
-    return grid_sample(torch.from_numpy(image)[None], grid, "bicubic", "reflection", False)[
-        0
-    ].numpy()
+    planes = torch.from_numpy(image).reshape(1, -1, height, width)
+    grid = affine_grid(matrix[None], [*planes.shape], align_corners=False)
+    image = grid_sample(planes, grid, "bicubic", "reflection", False).numpy().reshape(image.shape)
+    if image.ndim == 3:
+        return image
+    return np.roll(image, round(random.uniform(-0.25, 0.25) * image.shape[1]), axis=1)
 
 
 def compression(image: np.ndarray, white: np.ndarray, random: RandomState) -> np.ndarray:
@@ -77,25 +80,27 @@ def compression(image: np.ndarray, white: np.ndarray, random: RandomState) -> np
 
 
 def _blurred(image: np.ndarray, deviation: float) -> np.ndarray:
-    return gaussian_filter(image, deviation, mode="nearest", axes=(1, 2))
+    return gaussian_filter(image, deviation, mode="nearest", axes=(-2, -1))
 
 
 class Kind(NamedTuple):
-    """A change, its number of pairs, and whether it `suits` channels, a short and a long side."""
+    """A change, its number of pairs, and whether it `suits` some channels and sides."""
 
     change: Callable[[np.ndarray, np.ndarray, RandomState], np.ndarray]
     n_pairs: int
-    suits: Callable[[int, int, int], bool] = lambda channels, short, long: True
+    suits: Callable[[int, list[int]], bool] = lambda channels, sides: True
 
 
 # The kinds that move the features in more directions get more pairs.
 KINDS = {
-    "focus": Kind(focus, 128, lambda channels, short, long: long >= 4),
+    "focus": Kind(focus, 128, lambda channels, sides: max(sides) >= 4),
     "exposure": Kind(exposure, 176),
     "noise": Kind(noise, 96),
-    "colour": Kind(colour, 32, lambda channels, short, long: channels > 1),
-    "geometry": Kind(geometry, 96, lambda channels, short, long: long >= 4),
+    "colour": Kind(colour, 32, lambda channels, sides: channels > 1),
+    "geometry": Kind(geometry, 96, lambda channels, sides: max(sides) >= 4),
     "compression": Kind(
-        compression, 112, lambda channels, short, long: 8 <= short <= long < 65_500
+        compression,
+        112,
+        lambda channels, sides: len(sides) == 2 and 8 <= min(sides) <= max(sides) < 65_500,
     ),
 }

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._pixels.channels import find_channel_axes, measure_channels, sample_images
-from .._pixels.images import channels_first, unflatten
+from .._pixels.axes import Axes
+from .._pixels.channels import find_channel_axes, measure_channels, sample_images, some_slices
 from ..design._augment import Augmenter
 from ._kinds import KINDS
 
@@ -40,18 +40,18 @@ class Pairs:
     """Pair `i` is the training row `rows[i]` under the change `kinds[kind_of[i]]`.
 
     A kind's draws are fixed, and do not depend on the other kinds. Named kinds that do not suit the
-    images are left out. `layout` is their `image_shape` and `data_format`.
+    images are left out.
     """
 
-    def __init__(self, X: np.ndarray, kinds: Sequence[Any], layout: tuple[Any, str]) -> None:
-        self.X, self.layout = X, layout
-        shape = (images := unflatten(X, layout[0])).shape[1:]
+    def __init__(self, X: np.ndarray, kinds: Sequence[Any], axes: Axes) -> None:
         # Each line of a signal is a channel.
-        self.line_axis = find_channel_axes(images, "auto") if len(shape) == 2 else ()
-        channels, *sides = self._planes(X[:1]).shape[1:]
-        self.kinds = [
-            at for at in kinds if callable(at) or KINDS[at].suits(channels, *sorted(sides))
-        ]
+        if len(axes.shape) == 2 and (
+            lines := find_channel_axes(X.reshape(-1, *axes.shape), "auto")
+        ):
+            axes = axes._replace(channel_axis=lines[0])
+        self.X, self.axes = X, axes
+        channels, *sides = axes.planes_shape
+        self.kinds = [at for at in kinds if callable(at) or KINDS[at].suits(channels, sides)]
         share = min(1, len(X) / _IMAGES_FOR_ALL_PAIRS)
         full = (_PAIRS_OF_A_FUNCTION if callable(at) else KINDS[at].n_pairs for at in self.kinds)
         counts = [math.ceil(share * count) for count in full]
@@ -70,20 +70,22 @@ class Pairs:
         """The changed samples of some pairs, laid out as X. Missing pixels stay missing."""
         # Integers with a large offset need float64.
         dtype, kind_of = np.promote_types(self.X.dtype, np.float32), self.kind_of[pairs]
-        images = self._planes(samples := self.X[self.rows[pairs]].astype(dtype, order="C"))
+        images = self.axes.planes(samples := self.X[self.rows[pairs]].astype(dtype, order="C"))
         draws = np.arange(len(self))[pairs] - self.kind_of.searchsorted(kind_of)
         is_missing = np.isnan(images)
         np.copyto(images, self._levels[0], "unsafe", is_missing)
         for index in np.unique(kind_of):
             kind, seed, own = self.kinds[index], self.seeds[index], kind_of == index
             if callable(kind):
-                change = Augmenter(kind, seed, None, "channels_first", False, "A nuisance")
+                change = Augmenter(
+                    kind, seed, Axes(images.shape[1:], 0, images.ndim - 2), False, "A nuisance"
+                )
                 images[own] = change(images[own], draws[own], 0)
                 continue
             for row in np.flatnonzero(own):
                 images[row] += self._difference(images[row], kind, [seed, draws[row]])
         # An image without any pixel has been reported already.
-        images[is_missing & ~is_missing.all(axis=(1, 2, 3), keepdims=True)] = np.nan
+        images[is_missing & ~is_missing.all(axis=(*range(1, images.ndim),), keepdims=True)] = np.nan
         return samples
 
     def _difference(self, image: np.ndarray, kind: str, seed: list[int]) -> np.ndarray:
@@ -97,16 +99,9 @@ class Pairs:
     @cached_property
     def _levels(self) -> tuple[np.ndarray, ...]:
         """Each channel's mean and deviation, and its darkest and brightest usual value."""
-        sample = self._planes(sample_images(self.X, _IMAGES_TO_MEASURE))
+        sample = sample_images(some_slices(self.axes.planes(self.X)), _IMAGES_TO_MEASURE)
         known = measure_channels(sample, (0,))
         usual = np.where((sample >= known.low) & (sample <= known.high), sample, known.mean)
-        black, top = (extreme(usual, axis=(0, 2, 3))[:, None, None] for extreme in (np.min, np.max))
-        return known.mean, known.scale, black, top
-
-    def _planes(self, samples: np.ndarray) -> np.ndarray:
-        """A view (n, channels, height, width)."""
-        if self.line_axis:
-            return np.moveaxis(unflatten(samples, self.layout[0]), 1 + self.line_axis[0], 1)[
-                ..., None
-            ]
-        return channels_first(samples, *self.layout)
+        black, top = (extreme(usual, axis=(0, 2, 3)) for extreme in (np.min, np.max))
+        shape = -1, *[1] * self.axes.spatial_dims
+        return tuple(at.reshape(shape) for at in (known.mean, known.scale, black, top))

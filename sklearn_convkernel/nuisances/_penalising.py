@@ -48,10 +48,9 @@ def penalise(
     if design.pairs is not None:
         return design, from_pairs(features, design.pairs)
     is_auto = isinstance(nuisances, str) and nuisances == "auto"
-    are_images = data.X.ndim in (3, 4) or design.image_layout[0] is not None
-    if not nuisances or (is_auto and not are_images):
+    if not nuisances or (is_auto and not design.has_images(data.X.shape[1:])):
         return design, features
-    if not (pairs := Pairs(data.X, check_nuisances(nuisances), design.image_layout)):
+    if not (pairs := Pairs(data.X, check_nuisances(nuisances), design.axes(data.X))):
         return design, features
     changed: list[np.ndarray] = []
 

@@ -10,10 +10,10 @@ from sklearn.base import is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from .._pixels.channels import OUTLIERS, measure_channels
+from .._pixels.axes import DATA_FORMATS, Axes
+from .._pixels.channels import OUTLIERS, measure_channels, some_slices
 from .._pixels.channels_mixin import trusted_pixels
 from .._pixels.image_step import scaled_axes
-from .._pixels.images import DATA_FORMATS, channels_first
 from .._runtime.memory import other_way_out
 from .._runtime.progress import Verbose
 from .._sklearn.estimator import all_or_nothing, with_constructor
@@ -29,7 +29,8 @@ from ..nuisances._pairs import check_nuisances
 from ..solvers._boosting import Tuning
 from ..training._merging import MOST_MERGED_ROWS, merged
 from ..training._set import TrainingSet
-from ._pilot import Pilot, Recipe, pilot_sample
+from ._pilot import Pilot, pilot_sample
+from ._recipes import ImageRecipe, VolumeRecipe
 from ._stacking import pretrained_step, stack
 
 _WINDOWS = [("mean", "quadrants", "max"), ("mean", "quadrants"), ("mean", "max"), ("mean",)]
@@ -53,6 +54,9 @@ class BaseConvKernel(Learner):
     whiten: bool | str = "auto"
     outliers: str = "auto"
     kernel: str = "auto"
+    spatial_dims: int | None = None
+    keep_depth: bool | str = "auto"
+    slabs: bool | str = "auto"
     image_shape: Sequence[int] | None = None
     data_format: str = "auto"
     device: str = "auto"
@@ -85,16 +89,17 @@ class BaseConvKernel(Learner):
         given = self._given_rows(X, y, sample_weight, groups, _N_FOLDS)
         self._check_learnable(data := merged(given, MOST_MERGED_ROWS, is_kernel=False))
         data = self._coded(data)
-        layout = {"image_shape": self.image_shape, "data_format": self.data_format}
-        images = channels_first(data.X, self.image_shape, self.data_format)
-        guest = pretrained_step(self.pretrained, layout)
-        recipe = Recipe(self.effort, images.shape[2:], layout, bool(self.nuisances))
+        axes = Axes.of(data.X, self.image_shape, self.data_format, self.spatial_dims)
+        layout = {"image_shape": self.image_shape, "data_format": axes.data_format}
+        guest = pretrained_step(self.pretrained)
+        kind = VolumeRecipe if axes.is_volume else ImageRecipe
+        recipe = kind(self.effort, axes, layout, bool(self.nuisances))
         seed = draw_seed(self.random_state)
 
         pilot = Pilot(recipe, pilot_sample(data, seed), seed, self._resources())
         with config_context(transform_output="default"), trusted_pixels():
-            choice = pilot.choose(self._options(images))
-        self.invariance_, self.windows_, self.whiten_, self.outliers_ = choice
+            choice = pilot.choose(self._options(axes.planes(data.X)))
+        self.__dict__.update({f"{name}_": at for name, at in choice._asdict().items()})
         self.pilot_scores_ = [
             own._asdict() | {"score": at.score} for own, at in pilot.errors.items()
         ]
@@ -111,7 +116,7 @@ class BaseConvKernel(Learner):
             self._assess_as(self.estimator_)
             return self
         member, other = self._member(
-            own.data, given, seed, features=guest, nuisances=self.nuisances_
+            own.data, given, seed, features=recipe.around(guest, choice), nuisances=self.nuisances_
         )
         weights, held_out = stack(data, own.held_out, other.held_out)
         self.member_weights_ = {"random": 1 - weights, "pretrained": weights}
@@ -146,19 +151,23 @@ class BaseConvKernel(Learner):
     def _check_parameters(self) -> None:
         check_number("effort", self.effort)
         check_choice("invariance", self.invariance, ("auto", *INVARIANCES))
-        check_choice("whiten", self.whiten, ("auto", True, False))
+        for name in ("whiten", "keep_depth", "slabs"):
+            check_choice(name, getattr(self, name), ("auto", True, False))
         check_choice("outliers", self.outliers, ("auto", *OUTLIERS))
         check_nuisances(self.nuisances)
         check_choice("kernel", self.kernel, ("auto", "linear", "rbf"))
+        check_choice("spatial_dims", self.spatial_dims, (None, 2, 3))
         check_choice("data_format", self.data_format, DATA_FORMATS)
 
-    def _options(self, images: np.ndarray) -> dict[str, list[Any]]:
-        """What the pilot may take for each field of a `Choice`, in the order of its search."""
-        height, width = images.shape[2:]
-        axes = scaled_axes(images, None)
+    def _options(self, planes: np.ndarray) -> dict[str, list[Any]]:
+        """What the pilot may take for each field of a `Choice`. The first is the safe one."""
+        (height, width), has_depth = planes.shape[-2:], planes.ndim == 5 and planes.shape[2] > 1
+        axes = scaled_axes(planes, None) if planes.ndim == 4 else (0,)
         is_signal = min(height, width) == 1 or axes != (0,)
-        has_outliers = measure_channels(images, axes).share_with_outliers.any()
+        has_outliers = measure_channels(some_slices(planes), axes).share_with_outliers.any()
         options: dict[str, list[Any]] = {
+            "keep_depth": [False, True] if has_depth else [False],
+            "slabs": [False, True] if has_depth else [False],
             "outliers": [*OUTLIERS] if height * width > 1 and has_outliers else ["compress"],
             "invariance": [None] if is_signal else [*INVARIANCES],
             "windows": _WINDOWS if height * width > 1 else [("mean",)],

@@ -1,10 +1,9 @@
-"""Choosing the outliers, invariance, windows and whitening on a small share of the networks."""
+"""Choosing the settings that are left open, on a small share of the networks and of the images."""
 
-import math
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,70 +12,24 @@ from .._runtime.device import resolve_device, to_tensor
 from .._runtime.precision import full_precision
 from .._runtime.products import add_lower_gram, mirror_lower
 from .._runtime.progress import progress
-from ..myrtle._layout import anti_aliased_layout
-from ..myrtle._views import count_views
-from ..myrtle.features._features import MyrtleRandomFeatures
-from ..myrtle.features._windows import WINDOW_COUNTS, window_names
+from ..myrtle.features._windows import WINDOW_COUNTS
 from ..solvers._leave_out import Errors, LeaveOut
 from ..training._copies import copies_in_gram
 from ..training._set import TrainingSet
-from ..whitening._transformer import ZCATransformer
+from ..volumes._features import DEPTH
+from ._recipes import Choice, ImageRecipe
 
-# With an effort of 1: the runs of a network over a view that each image gets, and the most
-# networks, past which the features cost more than they gain.
-_BUDGET = 2048, 768
-# Changed images gain more than networks do, so they get a part of that budget. The fewer
-# networks also keep a model of ten classes under 3 MB.
-_BUDGET_BESIDE_NUISANCES = 1792, 688
-_MOST_NETWORKS_ON_LARGE_IMAGES = 512
-_LARGE_SIDE = 46
-# Past this side the networks get fewer, so that the time grows only as the side does.
-_FULL_BUDGET_SIDE = 96
-# With less effort, a pilot would have too few networks to see a small mark.
-_PILOT_SHARE, _LEAST_PILOT_EFFORT = 1 / 8, 1 / 24
+# The depth of a small object shows only in slabs, so those two are tried together.
+_STAGES = (("keep_depth", "slabs"), ("outliers",), ("invariance",), ("windows",), ("whiten",))
 _MOST_PILOT_IMAGES = 768
 # Eight views and the maximum both need many networks, so the pilot underrates each by about this
 # much R^2.
 _ALLOWANCE = 0.005
+# Objects that happen to lie at one depth are a little easier to tell there. To count, depth must
+# add this much R^2.
+_LEAST_GAIN_OF_DEPTH = 0.1
 # The R^2 that one of several targets may lose to the others.
 _MOST_TARGET_LOSS = 0.05
-
-
-class Choice(NamedTuple):
-    invariance: str | None
-    windows: tuple[str, ...]
-    whiten: bool
-    outliers: str
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Makes the steps for a choice. `layout` is their `image_shape` and `data_format`."""
-
-    effort: float
-    sides: tuple[int, ...]
-    layout: dict[str, Any]
-    has_nuisances: bool
-
-    def whitening(self, choice: Choice) -> ZCATransformer | None:
-        return ZCATransformer(outliers=choice.outliers, **self.layout) if choice.whiten else None
-
-    def features(self, choice: Choice, is_pilot: bool = False) -> MyrtleRandomFeatures:
-        """More views get fewer networks, so that no choice costs more than the same budget."""
-        n_runs, most = _BUDGET_BESIDE_NUISANCES if self.has_nuisances and not is_pilot else _BUDGET
-        most = most if max(self.sides) < _LARGE_SIDE else _MOST_NETWORKS_ON_LARGE_IMAGES
-        effort = self.effort * min(1, _FULL_BUDGET_SIDE / math.sqrt(math.prod(self.sides)))
-        if is_pilot:
-            effort = min(effort, max(_PILOT_SHARE * effort, _LEAST_PILOT_EFFORT))
-        n_networks = effort * min(most, n_runs // count_views(choice.invariance))
-        width = len(window_names(choice.windows)) * int(anti_aliased_layout(self.sides)[-1])
-        return MyrtleRandomFeatures(
-            n_components=math.ceil(n_networks) * width,
-            windows=choice.windows,
-            invariance=choice.invariance,
-            outliers=choice.outliers,
-            **self.layout,
-        )
 
 
 def pilot_sample(data: TrainingSet, seed: int) -> TrainingSet:
@@ -87,7 +40,7 @@ def pilot_sample(data: TrainingSet, seed: int) -> TrainingSet:
 class Pilot:
     """Scores choices on some of the training images. `settings` say where and how steps run."""
 
-    recipe: Recipe
+    recipe: ImageRecipe
     data: TrainingSet
     seed: int
     settings: dict[str, Any]
@@ -96,11 +49,14 @@ class Pilot:
     _whitened: dict[str, np.ndarray] = field(default_factory=dict)
 
     def choose(self, options: dict[str, list[Any]]) -> Choice:
-        """Settle one field after another. Each stays at its first option unless another wins."""
+        """Settle one stage after another. A field stays at its first option unless another wins."""
         best = Choice(**{name: values[0] for name, values in options.items()})
-        open_fields = [name for name, values in options.items() if len(values) > 1]
-        for name in progress(open_fields, "Pilot", self.settings["verbose"]):
-            safe, others = best, [best._replace(**{name: value}) for value in options[name][1:]]
+        stages = [names for names in _STAGES if any(options[name][1:] for name in names)]
+        for names in progress(stages, "Pilot", self.settings["verbose"]):
+            settings = (
+                zip(names, at, strict=True) for at in product(*map(options.__getitem__, names))
+            )
+            safe, *others = (best._replace(**dict(own)) for own in settings)
             best = max((at for at in others if self._wins(at, safe)), key=self._merit, default=safe)
         return best
 
@@ -118,24 +74,23 @@ class Pilot:
         if choice not in self.errors:
             with full_precision(device := resolve_device(self.settings["device"])):
                 by_window = self._grams_by_window(choice)
-                gram = torch.stack([by_window[name] for name in choice.windows]).sum(dim=0)
+                kinds = [*choice.windows, *[DEPTH] * choice.keep_depth]
+                gram = torch.stack([at for name, at in by_window.items() if name in kinds]).sum(0)
                 self.data = self.data.with_copies(partial(copies_in_gram, gram))
                 self.errors[choice] = LeaveOut.of(self.data, device).errors(gram)
         return self.errors[choice]
 
     def _grams_by_window(self, choice: Choice) -> dict[str, torch.Tensor]:
-        """One pass of the networks serves all the windows."""
-        key = choice._replace(windows=())
+        """One pass of the networks serves all the windows, and the depth."""
+        key = choice._replace(windows=(*WINDOW_COUNTS,), keep_depth=self.recipe.axes.is_volume)
         if key not in self._grams:
-            step = self.recipe.features(choice._replace(windows=(*WINDOW_COUNTS,)), is_pilot=True)
+            step = self.recipe.features(key, is_pilot=True)
             step.set_params(device=self.settings["device"], verbose=False, random_state=self.seed)
             features = step.fit_transform(self._images(choice), self.data.y)
-            names = window_names(step.windows_)
             values = to_tensor(features, resolve_device(self.settings["device"]), np.float32)
-            values = values.view(len(values), step.n_networks_, len(names), -1)
+            kinds = step._kinds_of_columns()
             self._grams[key] = {
-                name: _gram(values[:, :, list(places)].flatten(1))
-                for name, places in groupby(range(len(names)), names.__getitem__)
+                name: _gram(values[:, np.flatnonzero(kinds == name)]) for name in np.unique(kinds)
             }
         return self._grams[key]
 
@@ -144,12 +99,15 @@ class Pilot:
             return self.data.X
         if choice.outliers not in self._whitened:
             step.set_params(device=self.settings["device"], verbose=False)
-            self._whitened[choice.outliers] = step.fit_transform(self.data.X, self.data.y)
+            self._whitened[choice.outliers] = step.fit_transform(
+                np.asarray(self.data.X), self.data.y
+            )
         return self._whitened[choice.outliers]
 
 
 def _allowance(choice: Choice) -> float:
-    return _ALLOWANCE * ((choice.invariance == "dihedral") + ("max" in choice.windows))
+    n_underrated = (choice.invariance == "dihedral") + ("max" in choice.windows)
+    return _ALLOWANCE * n_underrated - _LEAST_GAIN_OF_DEPTH * choice.keep_depth
 
 
 def _gram(rows: torch.Tensor) -> torch.Tensor:

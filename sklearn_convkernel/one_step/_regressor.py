@@ -15,6 +15,7 @@ class ConvKernelRegressor(Regression, BaseConvKernel):
     by leave-one-out scores.
 
     Images are `(n, h, w)`, `(n, h, w, c)` or `(n, c, h, w)`, and signals `(n, length, channels)`.
+    Volumes are `(n, d, h, w, c)`, and are seen through `VolumeFeatures`.
     Their channels may be in any unit, and their pixels may be NaN or masked.
 
     Parameters
@@ -43,12 +44,20 @@ class ConvKernelRegressor(Regression, BaseConvKernel):
     kernel : {"auto", "linear", "rbf"}, default="auto"
         The kernel on the features. "rbf" is close to an exponential of their cosine. It makes the
         model keep its training images, and "auto" takes it from 8,000 images on.
+    spatial_dims : {None, 2, 3}, default=None
+        3 reads four axes as volumes `(n, d, h, w)`, such as z-stacks. None takes only five axes for
+        volumes: `(n, d, h, w, c)` or `(n, c, d, h, w)`.
+    keep_depth : bool or "auto", default="auto"
+        Whether it matters how deep in a volume an object lies. "auto" needs clear evidence of that.
+    slabs : bool or "auto", default="auto"
+        Whether a volume is seen in slabs, with their extremes, which shows small and thin things.
+        False takes only its three mean projections, and gives those seven times the networks.
     image_shape : tuple of int, default=None
         For flat rows, the argument of `row.reshape`. Without it, a row of up to 32 values is
         one pixel with that many channels, and a wider row is refused.
     data_format : {"auto", "channels_first", "channels_last"}, default="auto"
-        "auto" takes as channels the one end axis of size 1, 3 or 4, or else the end axis beside
-        two equal sides, and otherwise raises.
+        "auto" takes as channels the one end axis that has size 1, 3 or 4, or lies beside two equal
+        sides. Where those rules disagree or say nothing, it raises.
     device : str, default="auto"
         "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
     n_jobs : int, default=None
@@ -77,13 +86,13 @@ class ConvKernelRegressor(Regression, BaseConvKernel):
         The invariance that was used.
     windows_ : tuple of str
         The windows that were used.
-    whiten_ : bool
-        Whether the images are whitened.
+    whiten_, keep_depth_, slabs_ : bool
+        Whether the images are whitened, whether depth matters, and whether volumes are cut.
     outliers_, kernel_ : str
         The treatment of outliers and the kernel that were used.
     pilot_scores_ : list of dict
-        Each candidate that the pilot tried: its "invariance", "windows", "whiten" and "outliers",
-        and as its "score" the leave-one-out R^2 of the targets.
+        Each candidate that the pilot tried: its "invariance", "windows", "whiten", "outliers",
+        "keep_depth" and "slabs", and as its "score" the leave-one-out R^2 of the targets.
     estimator_, pretrained_estimator_ : BoostedExpmKernelRegressor or None
         The members on the random and on the pretrained networks, with their steps as `preprocess_`
         and `features_`. One that adds nothing to the other is None.

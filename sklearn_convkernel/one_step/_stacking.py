@@ -15,16 +15,14 @@ _LEAST_WEIGHT, _LEAST_UNPROVEN_WEIGHT = 0.03, 1 / 3
 _STANDARD_ERRORS = 2
 
 
-def pretrained_step(pretrained: Any, layout: dict[str, Any]) -> PretrainedFeatures | None:
+def pretrained_step(pretrained: Any) -> PretrainedFeatures | None:
     """Fails now, and not after the other member's fit, if the network cannot be loaded."""
     if pretrained is None:
         return None
     is_step = isinstance(pretrained, PretrainedFeatures)
     step = clone(pretrained) if is_step else PretrainedFeatures(pretrained)
     load_network(step.network)
-    return step.set_params(
-        **{name: at for name, at in layout.items() if at is not None and str(at) != "auto"}
-    )
+    return step
 
 
 def stack(data: TrainingSet, own: HeldOut | None, guest: HeldOut | None) -> tuple[Any, Any]:

@@ -4,7 +4,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._pixels.images import channels_first
 from .._runtime.extras import import_extra
 from .._sklearn.inputs import from_containers
 
@@ -33,9 +32,9 @@ class Display:
 
 
 def images_of(estimator: Any, X: Any) -> np.ndarray:
-    """As (n, channels, height, width), by the axes that the estimator reads."""
-    layout = estimator._members()[0][1].design.image_layout
-    return channels_first(np.asarray(from_containers(X)), *layout)
+    """As (n, channels, *sides), by the axes that the estimator reads."""
+    samples = np.asarray(from_containers(X)).reshape(-1, *estimator.input_shape_)
+    return estimator._members()[0][1].design.axes(samples).planes(samples)
 
 
 def draw_image(ax: Any, image: np.ndarray, extent: tuple[float, ...]) -> None:

@@ -15,7 +15,7 @@ class HeatMapDisplay(Display):
     """Images above their heat maps. Red speaks for the class or raises the target; blue, against.
 
     Each image and each map is scaled on its own. Three channels are drawn as colours, and any other
-    number as their mean.
+    number as their mean. Of a volume, the slice with the hottest voxel is drawn.
 
     Parameters
     ----------
@@ -61,14 +61,18 @@ class HeatMapDisplay(Display):
         if len(X) > _MOST_HEAT_MAPS:
             raise ValueError(f"A figure shows at most {_MOST_HEAT_MAPS} images; pass X[:8], say.")
         maps, predictions = estimator.explain(X, target), estimator.predict(X)
-        if maps.ndim > 3:
+        if maps.ndim == (images := images_of(estimator, X)).ndim:
             raise ValueError(f"The model has {maps.shape[1]} outputs. Set target to one's number.")
         if predictions.ndim > 1:
             predictions = predictions[:, target or 0]
         elif target is not None and hasattr(estimator, "classes_"):
             predictions = np.broadcast_to(target, len(maps))
         titles = [f"{at:.3g}" if isinstance(at, float) else str(at) for at in predictions.tolist()]
-        return cls(images_of(estimator, X), maps, titles).plot(ax)
+        if images.ndim == 5:
+            rows, hottest = np.arange(len(maps)), np.abs(maps).max(axis=(2, 3)).argmax(axis=1)
+            images, maps = images[rows, :, hottest], maps[rows, hottest]
+            titles = [f"{title}\nslice {at}" for title, at in zip(titles, hottest, strict=True)]
+        return cls(images, maps, titles).plot(ax)
 
     def _size(self) -> tuple[float, float]:
         return 0.3 + 1.7 * len(self.maps), 3.9

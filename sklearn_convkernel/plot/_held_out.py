@@ -23,7 +23,8 @@ class HeldOutDisplay(Display):
     """The held-out confusion matrix or residuals, the calibration, and the most doubtful images.
 
     A classifier's doubtful images are those whose label got the least probability, and a
-    regressor's those with the largest errors. Wrong labels are usually among them.
+    regressor's those with the largest errors. Wrong labels are usually among them. A volume is
+    drawn as its maximum along the depth.
 
     Parameters
     ----------
@@ -108,6 +109,7 @@ class HeldOutDisplay(Display):
             for at in worst
         ]
         images = images_of(estimator, X)[rows[worst]]
+        images = np.fmax.reduce(images, axis=2) if images.ndim == 5 else images
         return cls(truth, predictions, classes, calibration, rows[worst], images, captions).plot(ax)
 
     def _size(self) -> tuple[float, float]:

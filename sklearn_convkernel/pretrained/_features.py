@@ -64,8 +64,8 @@ class PretrainedFeatures(ImageStep):
         For flat rows, the argument of `row.reshape`. Without it, a row of up to 32 values is
         one pixel with that many channels, and a wider row is refused.
     data_format : {"auto", "channels_first", "channels_last"}, default="auto"
-        "auto" takes as channels the one end axis of size 1, 3 or 4, or else the end axis beside
-        two equal sides, and otherwise raises.
+        "auto" takes as channels the one end axis that has size 1, 3 or 4, or lies beside two equal
+        sides. Where those rules disagree or say nothing, it raises.
     device : str, default="auto"
         "cpu", "cuda" or "cuda:<n>". "auto" is CUDA where there is one.
     verbose : bool or "auto", default="auto"
@@ -90,6 +90,8 @@ class PretrainedFeatures(ImageStep):
         The number of features.
     input_shape_, image_shape_ : tuple of int
         The shape of a sample as it was given to `fit`, and its channels, height and width.
+    axes_ : tuple
+        Its shape once unfolded, its channel axis or None, and its number of axes in space.
     n_features_in_ : int
         The number of values in a sample.
 

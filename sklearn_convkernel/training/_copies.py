@@ -1,5 +1,6 @@
 """Finding copies and near-copies among the training samples, by their distance under the kernel."""
 
+import math
 from collections.abc import Callable
 from itertools import accumulate, chain
 from operator import mul
@@ -34,7 +35,7 @@ def sets_of_copies(
     n_rows, rows = len(y), np.arange(len(y))
     if rows_repeat_by_chance(X, y, rows):
         return rows
-    copies = find(row_ids(y) if X[0].size <= _WIDEST_TABLE else np.zeros(n_rows, int))
+    copies = find(row_ids(y) if math.prod(X.shape[1:]) <= _WIDEST_TABLE else np.zeros(n_rows, int))
     if stratify:
         # A class that is one cluster could never be both learned and held out.
         classes = row_ids(y)
@@ -45,7 +46,7 @@ def sets_of_copies(
 
 def rows_repeat_by_chance(X: np.ndarray, y: np.ndarray, rows: np.ndarray) -> bool:
     """Whether a table has so few possible rows that new samples will repeat these ones too."""
-    if X[0].size > _WIDEST_TABLE:
+    if math.prod(X.shape[1:]) > _WIDEST_TABLE:
         return False
     columns = chain((column[rows] for column in X.reshape(len(X), -1).T), [y[rows]])
     counts = accumulate((row_ids(column).max() + 1 for column in columns), mul)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .._runtime.device import to_numpy
+from .._runtime.lazy import PART_BYTES, LazyRows
 from ._copies import connect, row_ids, sets_of_copies
 from ._splits import Split, holdout_splits, informative
 
@@ -72,10 +73,12 @@ class TrainingSet:
         return self.is_classification and self.y.ndim == 1
 
     def subset(self, rows: np.ndarray, splits: Sequence[Split] = ()) -> Self:
-        """Some rows, with `splits` of their own."""
-        names = "X", "y", "sample_weights", "groups", "targets", "weights", "copies"
+        """Some rows, with `splits` of their own. Many large samples are not copied until read."""
+        is_large = self.X.nbytes // len(self) * len(rows) > PART_BYTES
+        X: Any = LazyRows.of(self.X, np.asarray) if is_large else self.X
+        names = "y", "sample_weights", "groups", "targets", "weights", "copies"
         parts = {name: at[rows] for name in names if (at := getattr(self, name)) is not None}
-        return replace(self, places=None, splits=splits, **parts)
+        return replace(self, X=X[rows], places=None, splits=splits, **parts)
 
     def sample_rows(self, most: int, seed: int) -> np.ndarray:
         """Random rows, with an equal share for each class as far as it has that many."""

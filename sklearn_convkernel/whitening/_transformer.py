@@ -9,9 +9,10 @@ import torch
 from sklearn.base import OneToOneFeatureMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
+from .._pixels.axes import DATA_FORMATS, Axes, unflatten
 from .._pixels.channels import find_channel_axes, sample_images
 from .._pixels.channels_mixin import ChannelsMixin
-from .._pixels.images import DATA_FORMATS, unflatten, warn_if_one_image
+from .._pixels.one_image import warn_if_one_image
 from .._pixels.pixel_checks import warn_of_outliers
 from .._runtime.device import float_dtype, resolve_device, to_numpy, to_tensor
 from .._runtime.memory import HOST, TILE_VALUES, require_memory, spans
@@ -310,10 +311,7 @@ class ZCATransformer(OneToOneFeatureMixin, ChannelsMixin, ArrayTransformer):
 
     def _as_planes(self, images: np.ndarray) -> np.ndarray:
         """A view (n, channels, height, width). A signal is one pixel wide."""
-        if not self.channel_axes_:
-            return images[:, None]
-        planes = np.moveaxis(images, 1 + self.channel_axes_[0], 1)
-        return planes if planes.ndim == 4 else planes[..., None]
+        return Axes(self.image_shape_, next(iter(self.channel_axes_), None)).planes(images)
 
     def _per_plane(self) -> Any:
         channels = self._channels()

@@ -54,14 +54,17 @@ def test_another_image_shape_is_refused(digits, make, shape):
     [
         ({}, (3, 8, 3), "ambiguous.*data_format"),
         ({}, (5, 6, 7), "ambiguous"),
-        ({}, (8, 8, 8), "ambiguous"),
+        ({}, (8, 8, 8), r"ambiguous.*volumes.*X\[..., None\]"),
+        ({}, (3, 3, 200), "for 3x200 pixels of 3 channels, or .* for 3x3 pixels of 200 channels"),
+        ({}, (200, 3, 3), "for 3x3 pixels of 200 channels, or .* for 200x3 pixels of 3 channels"),
+        ({}, (4, 4, 40), "ambiguous"),
         ({}, (784,), r"image_shape.*\(28, 28\)"),
         ({}, (3072,), r"\(32, 32, 3\) or \(3, 32, 32\)"),
         ({}, (33,), "image_shape"),
         ({}, (2, 2, 2, 2), "Images must have shape"),
         ({"image_shape": (8, 9)}, (64,), "does not fit"),
         ({"image_shape": (4, 16)}, (8, 8), "does not fit"),
-        ({"image_shape": 64}, (64,), "two or three integers"),
+        ({"image_shape": 64}, (64,), "two to four integers"),
     ],
 )
 def test_unclear_image_shapes_are_refused(settings, shape, message):

@@ -83,8 +83,6 @@ def test_global_state_outlasts_overlapping_and_failing_calls(damaged):
     ("name", "content"),
     [
         ("FITS", b"SIMPLE  =                    T".ljust(2880)),
-        ("DICOM", bytes(128) + b"DICM"),
-        ("NIfTI", bytes(344) + b"n+1\0"),
         ("16-bit SGI", b"\x01\xda\x00\x02"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import ExifTags, Image, features
+from PIL import ExifTags, Image
 from sklearn.datasets import load_digits
 from sklearn.svm import SVC
 
@@ -119,7 +119,6 @@ def test_jpeg2000(save, load, deep, container, n_bands, bits):
     assert_allclose(load(file), stored * (2 ** (16 - bits) / 257 if bits > 8 else 1), rtol=1e-7)
 
 
-@pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="Pillow lacks AVIF")
 @pytest.mark.parametrize("bits", [8, 10, 12])
 def test_avif(save, load, deep, bits):
     stored = (deep[..., :3] >> (16 - bits)).astype("uint8" if bits == 8 else "uint16")

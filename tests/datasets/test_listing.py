@@ -61,7 +61,7 @@ def test_sidecars_are_passed_over(root, save):
     save("a/a.tif", 7)
     for folder in ("", "a/"):
         for suffix in ("tif.ovr", "tif.msk", "tif.msk.ovr"):
-            save(f"{folder}a.{suffix}", format="TIFF")
+            save(f"{folder}a.{suffix}", 255, format="TIFF")
         for suffix in ("tif.aux.xml", "TFW", "pgw", "jgw", "wld", "prj", "geojson", "hdr", "shp"):
             save(f"{folder}a.{suffix}", b"ENVI")
     data = load_image_folder(root, 2)
@@ -148,7 +148,7 @@ def test_path_must_be_a_folder(root, save):
     ("name", "values"),
     [
         ("path", [None]),
-        ("size", [0, 2.5, True, None, "32", (2,), (2, 0), (2, 2, 3)]),
+        ("size", [0, 2.5, True, None, "32", (2,), (2, 0), (2, 2, 3, 1)]),
         ("target_names", ["a", {"a"}, [], ["a", "a"], np.arange(2), 2]),
         ("memmap_path", [True, "photo.jpg"]),
         ("raw", ["no"]),

@@ -1,4 +1,5 @@
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -22,8 +23,8 @@ STORED = {
 }
 
 
-def assert_all_equal(root, expected, atol=0):
-    data = load_image_folder(root, expected.shape[:2])
+def assert_all_equal(root, expected, atol=0, **options):
+    data = load_image_folder(root, expected.shape[:2], **options)
     assert data.images.dtype == np.uint8
     assert len(data.images) == len(list(root.glob("*/*")))
     expected = np.broadcast_to(np.atleast_3d(expected), data.images.shape[1:])
@@ -97,7 +98,7 @@ def test_malformed_exif_does_not_lose_a_photo(root, save):
 def test_the_centre_is_cropped(root, save):
     save("a/wide.png", np.pad(GREY, ((0, 0), (5, 5))))
     save("a/tall.png", np.pad(GREY, ((3, 3), (0, 0))))
-    assert_all_equal(root, GREY)
+    assert_all_equal(root, GREY, crop=True)
 
 
 def test_mixed_sizes_are_scaled_without_distortion(root, save):
@@ -108,7 +109,7 @@ def test_mixed_sizes_are_scaled_without_distortion(root, save):
 
     for height, width in [(12, 12), (30, 45), (200, 90), (640, 800), (601, 803)]:
         save(f"a/{height}.jpg", ramps(height, width), quality=100, subsampling=0)
-    assert_all_equal(root, ramps(16, 16), atol=4)
+    assert_all_equal(root, ramps(16, 16), atol=4, crop=True)
 
 
 def test_fine_detail_is_averaged_and_not_aliased(root, save):
@@ -131,7 +132,9 @@ def test_photos_are_bit_for_bit_what_pillow_makes_of_them(save, rng, mode, name,
     noise = Image.fromarray(rng.integers(256, size=(37, 50, 3), dtype=np.uint8))
     file = save(name, noise.convert(mode), **options)
     with Image.open(file) as image:
-        expected = np.asarray(ImageOps.fit(image.convert("RGB"), (12, 16)))
+        expected = np.asarray(image.convert("RGB").resize((12, 16)))
+        cropped = np.asarray(ImageOps.fit(image.convert("RGB"), (12, 16)))
+    assert_array_equal(load_images(file, (16, 12), crop=True).images[0], cropped, strict=True)
     assert_array_equal(load_images(file, (16, 12)).images[0], expected, strict=True)
 
 
@@ -151,3 +154,21 @@ def test_raw_photos_keep_alpha_as_a_band(save):
     assert_array_equal(images[0], stored, strict=True)
     bits = load_images(save("2.png", GREY > 100), GREY.shape, raw=True, keep_grey=True).images
     assert_array_equal(bits[0, ..., 0], GREY > 100)
+
+
+def test_raw_gives_a_palettes_indices_and_levels_of_four_bits(save, load):
+    indices = Image.fromarray(GREY // 16)
+    indices.putpalette(COLOUR.tobytes())
+    file = save("1.png", indices, transparency=3)
+    assert_array_equal(load(file, GREY.shape, raw=True)[..., 0], GREY // 16)
+
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 2, 1, 4, 0, 0, 0, 0))
+    body = chunk(b"IDAT", zlib.compress(b"\0\x3f")) + chunk(b"IEND", b"")
+    file = save("2.png", b"\x89PNG\r\n\x1a\n" + header + body)
+    assert load(file, (1, 2), raw=True).ravel().tolist() == [3, 15]
+    assert load(file, (1, 2)).ravel().tolist() == [51, 255]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from PIL import ImageOps
+from PIL import Image
 
 from sklearn_convkernel.datasets import load_image_folder, load_images
 from sklearn_convkernel.datasets._storage import store_in_file
@@ -72,7 +72,7 @@ def test_an_interruption_is_not_skipped_and_leaves_all_as_it_was(
     def interrupt(*arguments):
         raise error
 
-    monkeypatch.setattr(ImageOps, "fit", interrupt)
+    monkeypatch.setattr(Image.Image, "resize", interrupt)
     filters = list(warnings.filters)
     with pytest.raises(error):
         load_image_folder(root, 4, memmap_path=earlier, skip_broken=True)

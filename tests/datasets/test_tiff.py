@@ -39,19 +39,80 @@ def test_every_band_in_every_layout(tiff, load, deep, n_bands, dtype):
 @pytest.mark.parametrize(
     ("shape", "n_bands"),
     [
-        *(((64, 64, 13), 13), ((100, 20, 13), 13), ((90, 80, 30), 30), ((32, 32, 200), 200)),
-        *(((13, 64, 64), 13), ((13, 16, 256), 13), ((100, 64, 48), 100), ((20, 20, 20), 20)),
+        *(((64, 64, 13), 13), ((100, 20, 13), 13), ((32, 32, 200), 200)),
+        *(((13, 64, 64), 13), ((13, 16, 256), 13)),
     ],
 )
 def test_the_band_axis_of_an_unlabelled_array(tiff, load, shape, n_bands):
     assert load(tiff(np.zeros(shape, np.uint16)), 2).shape == (2, 2, n_bands)
 
 
-@pytest.mark.parametrize("options", [{"imagej": True}, {"ome": True}, {}])
-def test_time_and_depth_become_bands(tiff, load, deep, options):
-    stack = planes(deep)[:12].reshape(2, 3, 2, 20, 24)
-    file = tiff(stack, metadata={"axes": "TZCYX"}, **options)
-    assert_array_equal(load(file, raw=True), deep[..., :12])
+@pytest.mark.parametrize("shape", [(100, 150, 103), (90, 80, 30), (20, 20, 20)])
+def test_a_cube_that_does_not_name_its_axes_is_not_guessed(tiff, load, shape):
+    with pytest.raises(ValueError, match=f"{shape[0]} bands of .* or {shape[2]} of .*'axes'"):
+        load(tiff(np.zeros(shape, np.uint8)), 2)
+
+
+def test_pages_of_unlike_compressions_keep_their_order(tiff, load, deep):
+    for index, band in enumerate(planes(deep)[:4]):
+        file = tiff(band, append=True, metadata=None, compression=[None, "lzw"][index % 2])
+    assert_array_equal(load(file, raw=True), deep[..., :4])
+
+
+def test_an_ome_thumbnail_is_passed_over_and_several_wells_are_refused(root, load, deep):
+    for name in ("thumbnail", "well 2"):
+        with tifffile.TiffWriter(root / f"{name}.tif", ome=True) as writer:
+            writer.write(planes(deep), subifds=1, metadata={"axes": "CYX"})
+            writer.write(planes(deep)[:, ::2, ::2], subfiletype=1)
+            writer.write(np.zeros((5, 6, 3), np.uint8), metadata={"Name": name})
+    assert_array_equal(load(root / "thumbnail.tif", raw=True), deep)
+    with pytest.raises(ValueError, match="OME file of 2 series"):
+        load(root / "well 2.tif")
+
+
+def gdal_scaling(scale, offset):
+    item = '<Item name="{0}" sample="{1}" role="{0}">{2}</Item>'
+    items = (item.format("scale", at, scale) + item.format("offset", at, offset) for at in range(2))
+    tag = 42112, "s", 0, f"<GDALMetadata>{''.join(items)}</GDALMetadata>", True
+    return {"extratags": [tag], "planarconfig": "contig", **GREY}
+
+
+def test_equal_reflectances_give_equal_arrays(tiff, load, deep):
+    counts = deep[..., :2] % 10_000
+    for scale, offset in [(1e-4, 0), (1e-4, -0.1), (5e-5, -0.1)]:
+        stored = np.rint((counts / 1e4 - offset) / scale).astype(np.uint16)
+        pixels = load(file := tiff(stored, **gdal_scaling(scale, offset)))
+        assert pixels.dtype == np.float32
+        assert_allclose(pixels, counts / 1e4 * 255, atol=1e-4)
+        assert_array_equal(load(file, raw=True), stored)
+    assert_allclose(load(tiff(counts + 1000, **gdal_scaling(1, -1000))), counts / 257, rtol=1e-6)
+
+
+def test_a_mask_beside_the_file_or_as_a_geotiffs_alpha_marks_missing_pixels(tiff, load, deep):
+    rgb, valid = deep[..., :3].astype(np.uint8), np.uint8(255) * (deep[..., 3] > 2**14)
+    expected, geo = np.where(valid[..., None], rgb, np.nan), [(34735, "H", 4, (1, 1, 0, 0), True)]
+    assert_array_equal(load(tiff(np.dstack([rgb, valid]), "2.tif", extratags=geo)), expected)
+    assert load(tiff(np.dstack([rgb, rgb[..., 0] | 1]), "2.tif", extratags=geo)).shape[2] == 4
+    tiff(valid, "1.tif.msk")
+    assert_array_equal(load(tiff(rgb)), expected)
+
+
+def test_odd_colour_tags_are_read_as_libtiff_does(tiff, load, deep):
+    values = deep[..., :4].astype(np.uint8)
+    inks = tiff(values, photometric="separated", extratags=[(332, "H", 1, 2, True)])
+    assert_array_equal(load(inks), values)
+    with tifffile.TiffFile(file := tiff(values[..., 0])) as plain:
+        at = plain.pages.first.tags["PhotometricInterpretation"].offset
+    # Tag 263 is about dithering.
+    file.write_bytes((content := file.read_bytes())[:at] + b"\7\1" + content[at + 2 :])
+    assert_array_equal(load(file), values[..., :1])
+    # Two pixels of RGB565, written over three of 8 bits.
+    with tifffile.TiffFile(file := tiff(np.zeros((1, 2, 3), np.uint8)), mode="r+") as rgb:
+        rgb.pages.first.tags["BitsPerSample"].overwrite((5, 6, 5))
+        rgb.pages.first.tags["StripByteCounts"].overwrite(4)
+        rgb.filehandle.seek(rgb.pages.first.dataoffsets[0])
+        rgb.filehandle.write(np.array([0x8410, 0xFFFF], "<u2").tobytes())
+    assert_allclose(load(file, (1, 2))[0], [[131] * 3, [255] * 3], atol=2)
 
 
 def test_pages_written_one_by_one_are_bands(tiff, load, deep):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from sklearn.utils.validation import check_is_fitted
 
+from ..._pixels.axes import Axes
 from ..._pixels.channels import sample_images
 from ..._runtime.device import (
     Values,
@@ -111,8 +112,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
         For flat rows, the argument of `row.reshape`. Without it, a row of up to 32 values is
         one pixel with that many channels, and a wider row is refused.
     data_format : {"auto", "channels_first", "channels_last"}, default="auto"
-        "auto" takes as channels the one end axis of size 1, 3 or 4, or else the end axis beside
-        two equal sides, and otherwise raises.
+        "auto" takes as channels the one end axis that has size 1, 3 or 4, or lies beside two equal
+        sides. Where those rules disagree or say nothing, it raises.
     backend : {"auto", "torch", "fused"}, default="auto"
         "fused" is a compiled float32 kernel, which "auto" takes: in Numba on a CPU, and in Triton
         on CUDA, where each call is spot-checked against torch. The backends agree to rounding.
@@ -164,6 +165,8 @@ class MyrtleRandomFeatures(BaseMyrtle):
         The shape of a sample as it was given to `fit`.
     image_shape_ : tuple of int
         That sample's channels, height and width.
+    axes_ : tuple
+        Its shape once unfolded, its channel axis or None, and its number of axes in space.
     n_features_in_ : int
         The number of values in a sample.
 
@@ -328,6 +331,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
         resized = copy.copy(self).set_params(image_shape=None, data_format="channels_first")
         vars(resized).pop("feature_names_in_", None)
         resized.input_shape_ = resized.image_shape_ = shape
+        resized.axes_ = tuple(Axes(shape, 0))
         resized.n_features_in_ = math.prod(shape)
         # Such images need not resemble the training images, so their unit is not checked.
         resized.channels_ = self.channels_ and self.channels_ | {"n_images": 0}
@@ -428,6 +432,11 @@ class MyrtleRandomFeatures(BaseMyrtle):
 
     def _network_width(self) -> int:
         return len(window_names(self.windows_)) * self._layers()[-1].out_channels
+
+    def _kinds_of_columns(self) -> np.ndarray:
+        """The window that each feature comes from."""
+        of_a_network = np.repeat(window_names(self.windows_), self._layers()[-1].out_channels)
+        return np.resize(of_a_network, self.n_features_out_)
 
     def _filters(self, depth: int, networks: slice) -> np.ndarray:
         if self.filters_ is not None:

@@ -1,0 +1,1 @@
+"""Volumes, seen by two-dimensional steps."""
