@@ -4,6 +4,14 @@ from . import datasets, plot
 from .boosted._classifier import BoostedExpmKernelClassifier
 from .boosted._regressor import BoostedExpmKernelRegressor
 from .design._sources import FeatureSource
+from .layers import (
+    CapHandle,
+    LayerNorms,
+    ModelReport,
+    analyze_model,
+    cap_during_training,
+    project_model,
+)
 from .lipschitz._bound import lipschitz_bound
 from .lipschitz._radius import certified_radius
 from .lipschitz._spectral_norm import remove_spectral_norm, spectral_norm
@@ -14,10 +22,8 @@ from .one_step._regressor import ConvKernelRegressor
 from .pretrained._features import PretrainedFeatures
 from .spectrum._analyzer import ConvSpectrumAnalyzer
 from .spectrum._bidiagonal import bidiagonal_bounds, bidiagonal_singular_values
-from .spectrum._model_projection import CapHandle, cap_during_training, project_model
 from .spectrum._penalty import spectral_norm_bound
 from .spectrum._projector import SpectralNormProjector
-from .spectrum._report import LayerNorms, ModelReport, analyze_model
 from .volumes._features import VolumeFeatures
 from .whitening._transformer import ZCATransformer
 

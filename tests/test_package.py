@@ -34,8 +34,10 @@ MAY_IMPORT = {
         "whitening",
     },
     "volumes": {*COMMON, "design", "myrtle"},
-    "plot": {*COMMON, "spectrum"},
-    "lipschitz": {*COMMON, "spectrum"},
+    "layers": {*COMMON, "operators", "recording"},
+    "spectrum": {*COMMON, "layers", "operators", "recording"},
+    "plot": {*COMMON, "layers", "spectrum"},
+    "lipschitz": {*COMMON, "layers", "operators", "recording"},
 }
 
 
@@ -44,8 +46,8 @@ def own_imports():
     imports = {}
     for file in ROOT.rglob("*.py"):
         *package, stem = file.relative_to(ROOT.parent).with_suffix("").parts
-        if stem != "__init__":
-            imports[".".join([*package, stem])] = {
+        if package[1:]:
+            imports[".".join([*package, stem]).removesuffix(".__init__")] = {
                 resolve_name("." * node.level + (node.module or alias.name), ".".join(package))
                 for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
                 if isinstance(node, ast.ImportFrom) and node.level
@@ -60,6 +62,9 @@ def test_imports_run_one_way():
         subject = module.split(".")[1]
         allowed = {subject, *MAY_IMPORT.get(subject, COMMON)}
         assert {other.split(".")[1] for other in imports[module]} <= allowed, module
+        # These three name what others may use in their `__init__.py`.
+        for other in (name.split(".") for name in imports[module]):
+            assert other[1] not in {"layers", "operators", "recording"} - {subject} or not other[2:]
 
 
 @pytest.mark.parametrize(

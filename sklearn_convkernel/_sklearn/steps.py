@@ -31,7 +31,7 @@ class Step:
     transformer: Any
     settings: dict[str, Any]
 
-    def fit(self, X: Samples, y: np.ndarray, seed: int, weights: np.ndarray) -> Any:
+    def fit(self, X: Samples, y: np.ndarray | None, seed: int, weights: np.ndarray) -> Any:
         """A fitted clone, seeded by the owner unless it has a seed of its own."""
         fitted, own = self._clone(seed, {}), parameters_of(self.transformer)
         is_weighted = np.ptp(weights) and has_fit_parameter(fitted, "sample_weight")

@@ -1,5 +1,6 @@
 """Reading NIfTI and DICOM scans, in their own units and in one orientation."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ _DIRECTIONS = "IPL"
 def read_nifti(file: Path, request: Request) -> np.ndarray:
     image = import_extra("nibabel", "medical").load(file)
     shape = (*image.shape, 1, 1)[:3]
-    with request.room_for(*shape[:2], np.prod(image.shape[2:], dtype=int), 8):
+    with request.room_for(shape[0], shape[1], math.prod(image.shape[2:]), 8):
         values = image.dataobj.get_unscaled() if request.raw else np.asarray(image.dataobj)
         return _turned(values.reshape(*shape, -1), image.affine, request)
 

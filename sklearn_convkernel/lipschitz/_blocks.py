@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from .._runtime.precision import full_precision
-from ..spectrum._certificate import ROUNDING_MARGIN
-from ..spectrum._graph import Node, Value
-from ..spectrum._probable import Chance, probable_norms
-from ..spectrum._replay import memory_of
+from ..operators import ROUNDING_MARGIN, Chance, probable_norms
+from ..recording import Node, Value, memory_of
 from ._linear_rules import Kind, Layer, LinearRule, Rule
 
 # A block's matrix is written out if its shorter side, and that times its memory, are this small.

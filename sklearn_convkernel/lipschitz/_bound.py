@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from .._runtime.device import resolve_device
-from ..spectrum._probable import Chance
+from ..operators import Chance
 from ._fixed_graph import fixed_outputs
 from ._propagation import Propagation
 

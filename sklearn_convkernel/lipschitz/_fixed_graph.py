@@ -10,9 +10,17 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..spectrum._graph import Graph, Node, Value, ancestors
-from ..spectrum._recorder import check_model, held_tensors, record
-from ..spectrum._snapshot import leaving_no_trace, same_values
+from ..recording import (
+    Graph,
+    Node,
+    Value,
+    ancestors,
+    check_model,
+    held_tensors,
+    leaving_no_trace,
+    record,
+    same_values,
+)
 from ._rules import unbounded
 
 

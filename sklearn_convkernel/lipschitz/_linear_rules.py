@@ -16,13 +16,9 @@ import torch
 
 from .._runtime.memory import HOST
 from .._runtime.precision import full_precision
-from ..spectrum._certificate import ROUNDING_MARGIN
-from ..spectrum._graph import Operation, Value
-from ..spectrum._padding import image_in
-from ..spectrum._probable import Chance
-from ..spectrum._products import Product, per_weight
-from ..spectrum._replay import COPIES, Reader, replay, without_constants
-from ..spectrum._spectra import upper_bounds
+from ..layers import Product, per_weight
+from ..operators import ROUNDING_MARGIN, Chance, upper_bounds
+from ..recording import COPIES, Operation, Reader, Value, image_in, replay, without_constants
 
 Weighted = list[tuple[Value, torch.Tensor]]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..spectrum._graph import Operation, Value
+from ..recording import Operation, Value
 from ._linear_rules import Rule, Weighted
 
 

@@ -7,16 +7,20 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from ..spectrum._borders import border_depth
-from ..spectrum._certificate import LOOSE_FACTOR, certify, choose_majorant
-from ..spectrum._geometry import Geometry
-from ..spectrum._plan import Job
-from ..spectrum._pointwise import batch_norm_gains
-from ..spectrum._probable import HEADROOM, Chance
-from ..spectrum._products import per_weight
-from ..spectrum._projection import least_margin
-from ..spectrum._spectra import upper_bounds
-from ..spectrum._tensors import where_float64_runs
+from ..layers import Job, per_weight
+from ..operators import (
+    HEADROOM,
+    LOOSE_FACTOR,
+    Chance,
+    Geometry,
+    border_depth,
+    certify,
+    choose_majorant,
+    least_margin,
+    upper_bounds,
+    where_float64_runs,
+)
+from ..recording import batch_norm_gains
 from ._power_iteration import PowerIteration
 
 _WARM_UP_STEPS = 30

@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..spectrum._convolution import Convolution
-from ..spectrum._geometry import Geometry
+from ..operators import Convolution, Geometry
 
 # Training raises the singular values that the estimate does not see. A little of a fixed random
 # vector keeps every direction alive, and momentum makes a new top grow several times faster.

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from ..spectrum._graph import Node, Value, ancestors
-from ..spectrum._probable import Chance
+from ..operators import Chance
+from ..recording import Node, Value, ancestors
 from ._blocks import Block, blocks_ending_at
 from ._linear_rules import LEAST_WEIGHT, Rule, Sum, Weighted, WeightedNorms
 from ._nonlinear_rules import Extreme

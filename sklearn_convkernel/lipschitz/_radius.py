@@ -10,10 +10,8 @@ from .._runtime.device import resolve_device
 from .._runtime.memory import TILE_VALUES, require_memory, spans
 from .._runtime.precision import full_precision
 from .._sklearn.parameters import check_integer
-from ..spectrum._graph import Value
-from ..spectrum._probable import Chance
-from ..spectrum._recorder import held_tensors
-from ..spectrum._snapshot import leaving_no_trace
+from ..operators import Chance
+from ..recording import Value, held_tensors, leaving_no_trace
 from ._blocks import Block
 from ._fixed_graph import fixed_outputs
 from ._propagation import Propagation

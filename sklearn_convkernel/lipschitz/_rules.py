@@ -4,12 +4,21 @@ import math
 
 import torch
 
-from ..spectrum._graph import Node, Operation, Value
-from ..spectrum._layers import check_weights
-from ..spectrum._pointwise import BATCH_NORMS, number, slope, terms
-from ..spectrum._probable import Chance
-from ..spectrum._products import PRODUCTS, read_product
-from ..spectrum._replay import AVERAGES, COPIES, NEAREST, has_unordered_writes
+from ..layers import PRODUCTS, check_weights, read_product
+from ..operators import Chance
+from ..recording import (
+    AVERAGES,
+    BATCH_NORMS,
+    COPIES,
+    NEAREST,
+    Node,
+    Operation,
+    Value,
+    has_unordered_writes,
+    number,
+    slope,
+    terms,
+)
 from ._linear_rules import Average, Bicubic, Layer, Nearest, Rule, Sum, has_true_transpose
 from ._nonlinear_rules import Activation, Extreme, MaxPool, Slicewise
 

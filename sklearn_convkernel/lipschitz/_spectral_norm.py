@@ -9,10 +9,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .._sklearn.parameters import check_integer
-from ..spectrum._layers import evaluating
-from ..spectrum._plan import Job, plan, warn_of_learned_scales
-from ..spectrum._probable import Chance
-from ..spectrum._stored import own_tensors
+from ..layers import Job, own_tensors, plan, warn_of_learned_scales
+from ..operators import Chance
+from ..recording import evaluating
 from ._parametrization import SpectralNorm
 
 Model = TypeVar("Model", bound=nn.Module)

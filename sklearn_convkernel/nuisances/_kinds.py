@@ -59,7 +59,7 @@ def geometry(image: np.ndarray, white: np.ndarray, random: RandomState) -> np.nd
     image = grid_sample(planes, grid, "bicubic", "reflection", False).numpy().reshape(image.shape)
     if image.ndim == 3:
         return image
-    return np.roll(image, round(random.uniform(-0.25, 0.25) * image.shape[1]), axis=1)
+    return np.roll(image, round(random.uniform(-0.25, 0.25) * len(image[0])), axis=1)
 
 
 def compression(image: np.ndarray, white: np.ndarray, random: RandomState) -> np.ndarray:

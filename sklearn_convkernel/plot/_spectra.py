@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..layers import ModelReport, row_label
 from ..spectrum._analyzer import ConvSpectrumAnalyzer
 from ..spectrum._projector import SpectralNormProjector
-from ..spectrum._report import ModelReport, row_label
 from ._display import Display
 
 # The label and the colour of each of the analyzer's methods.

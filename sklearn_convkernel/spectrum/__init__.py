@@ -1,1 +1,1 @@
-"""Singular values of convolution layers, certificates of their norms, and capping them."""
+"""The estimators of spectra and of caps, and their reading of filters."""

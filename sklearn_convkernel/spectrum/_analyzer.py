@@ -12,12 +12,19 @@ from .._runtime.device import resolve_device, to_numpy, to_tensor
 from .._runtime.progress import Verbose
 from .._sklearn.estimator import all_or_nothing, public
 from .._sklearn.parameters import check_choice, check_integer
+from ..operators import (
+    METHODS,
+    Geometry,
+    LayerSettings,
+    Spectra,
+    choose_method,
+    compute_norms,
+    compute_spectra,
+    count_values,
+    singular_vectors,
+)
 from ._base import BaseFilterTransformer
 from ._filters import Filters
-from ._geometry import Geometry
-from ._settings import LayerSettings
-from ._spectra import METHODS, Spectra, choose_method, compute_norms, compute_spectra, count_values
-from ._vectors import singular_vectors
 
 
 @public

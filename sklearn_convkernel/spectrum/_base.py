@@ -12,9 +12,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .._runtime.device import resolve_device
 from .._sklearn.estimator import ArrayTransformer
 from .._sklearn.parameters import check_verbose
+from ..operators import Geometry, LayerSettings
 from ._filters import Filters, as_weights, holds_layers, read_layers, stack_weights
-from ._geometry import Geometry
-from ._settings import LayerSettings
 
 
 class BaseFilterTransformer(ArrayTransformer):

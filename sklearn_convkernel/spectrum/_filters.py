@@ -11,8 +11,8 @@ from torch import nn
 from .._runtime.device import to_numpy, to_tensor
 from .._runtime.memory import HOST
 from .._sklearn.inputs import from_containers
-from ._layers import check_weights, filter_of, settings_of, why_unreadable
-from ._settings import LayerSettings, per_axis
+from ..layers import check_weights, filter_of, settings_of, why_unreadable
+from ..operators import LayerSettings, per_axis
 
 # check_estimator feeds rows up to this wide.
 _WIDEST_BARE_ROW = 10

@@ -6,10 +6,8 @@ import torch
 from torch import nn
 
 from .._runtime.precision import full_precision
-from ._certificate import certify, choose_majorant
+from ..operators import LayerSettings, certify, choose_majorant, where_float64_runs
 from ._filters import Filters, as_weights, holds_layers, read_layers, stack_weights
-from ._settings import LayerSettings
-from ._tensors import where_float64_runs
 
 
 def spectral_norm_bound(

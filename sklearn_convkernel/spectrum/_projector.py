@@ -9,12 +9,10 @@ from torch import nn
 from .._runtime.device import to_numpy
 from .._runtime.progress import Verbose
 from .._sklearn.estimator import all_or_nothing, public, refuse_data_frames
+from ..layers import has_plain_weight, parametrized_error, with_weight
+from ..operators import MAX_ITER, TOL, Cap, Projection, length, normalize, per_bank, repeat_last
 from ._base import BaseFilterTransformer
 from ._filters import Filters, to_array
-from ._iterations import repeat_last
-from ._layers import has_plain_weight, parametrized_error, with_weight
-from ._projection import MAX_ITER, TOL, Cap, Projection
-from ._tensors import length, normalize, per_bank
 
 
 @public

@@ -170,7 +170,7 @@ class VolumeFeatures(ImageStep):
             self._fit_steps(tall[sample_rows(len(tall), count, seed)], seed)
         sample = tall[sample_rows(len(tall), FOR_ADAPTED.n_images, seed)]
         features = torch.cat([values for _, values in self._run(sample, verbose=False)])
-        self.mean_, self.scale_ = np.float32(means_and_scales([features], FOR_ADAPTED.floor))
+        self.mean_, self.scale_ = np.array(means_and_scales([features], FOR_ADAPTED.floor), "f4")
         self.n_features_out_ = len(self.mean_)
         return self
 

@@ -228,8 +228,12 @@ def test_a_heat_map_sums_to_the_scores_slope_on_the_way_from_a_blurred_image(rng
     maps, X = model.explain(X[:2], target=[2, 0]), X[:2]
     # The flat rows are images with their channels last.
     images = X.reshape(2, 6, 6, 3) if name == "flat" else X
-    axes = {"dihedral": (2, 3), "signal": (1, 2)}.get(name, (1, 2))
-    detail = X - gaussian_filter(images, np.divide(maps.shape[1:], 4), axes=axes).reshape(X.shape)
+    axes = (2, 3) if name == "dihedral" else (1, 2)
+    # The lines of a signal are in their own units.
+    channels = model.preprocess_.channels_ if name == "signal" else {"mean": 0, "scale": 1}
+    images = (images - channels["mean"]) / channels["scale"]
+    blurred = gaussian_filter(images, np.divide(maps.shape[1:], 4), axes=axes)
+    detail = ((images - blurred) * channels["scale"]).reshape(X.shape)
     if model.features_ is not None:
         model.features_.set_params(precision="float64")
     with warnings.catch_warnings(action="ignore"):

@@ -18,6 +18,7 @@ from sklearn_convkernel import (
     MyrtleRandomFeatures,
     ZCATransformer,
 )
+from sklearn_convkernel._pixels.axes import Axes
 from sklearn_convkernel.boosted import _workspace
 from sklearn_convkernel.design import _plan
 from sklearn_convkernel.myrtle.features import _features
@@ -186,7 +187,7 @@ def test_each_kind_is_small_keeps_missing_pixels_and_ignores_units(rng, kind, sh
     X = rng.standard_normal((20, *shape))
     has_bands = shape != (9, 12)
     X[:, 0, 0], layout = np.nan, (None, "auto")
-    if not (pairs := Pairs(X, [kind], layout)):
+    if not (pairs := Pairs(X, [kind], Axes.of(X, *layout))):
         assert shape in {"compression": [(64, 2), (64, 1)], "colour": [(9, 12), (64, 1)]}[kind]
         return
     changed = pairs.changed(slice(None))
@@ -196,14 +197,14 @@ def test_each_kind_is_small_keeps_missing_pixels_and_ignores_units(rng, kind, sh
     axis = 0 if shape[0] == 5 else -1
     units = np.logspace(-3, 3, shape[axis]) if has_bands else np.array([7.0])
     units = units.reshape(-1, 1, 1) if axis == 0 else units
-    other = Pairs((X + 100) * units, [kind], layout).changed(slice(None))
+    other = Pairs((X + 100) * units, [kind], Axes.of(X, *layout)).changed(slice(None))
     assert_allclose(other / units - 100, changed, atol=1e-6)
 
 
 def test_a_fill_value_is_not_smeared_into_its_neighbours(rng):
     X = rng.standard_normal((40, 12, 12))
     X[::2, 5, 5] = -9999
-    pairs = Pairs(X, [*KINDS], (None, "auto"))
+    pairs = Pairs(X, [*KINDS], Axes.of(X))
     assert np.abs(pairs.changed(slice(None)) - X[pairs.rows]).max() < 30
 
 

@@ -118,7 +118,7 @@ def test_many_scattered_outliers_are_compressed_and_reported(rng):
 @pytest.mark.parametrize(
     "make", [ZCATransformer, small_features, lambda: small_features(invariance="flip")]
 )
-@pytest.mark.parametrize(("shape", "axis"), [((40, 20), 2), ((20, 30), 1), ((3, 3, 30), 3)])
+@pytest.mark.parametrize(("shape", "axis"), [((40, 20), 2), ((20, 30), 1), ((3, 5, 30), 3)])
 def test_channels_that_the_shape_does_not_show_are_found_by_their_units(rng, make, shape, axis):
     images = rng.standard_normal((50, *shape))
     loud, louder = (np.moveaxis(images.copy(), axis, 0) for _ in range(2))

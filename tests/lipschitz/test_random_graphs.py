@@ -3,7 +3,7 @@ import torch
 
 from sklearn_convkernel import lipschitz_bound
 from sklearn_convkernel.lipschitz import _blocks
-from sklearn_convkernel.spectrum import _certificate
+from sklearn_convkernel.operators import _certificate
 from tests.lipschitz.references import RandomGraph, largest_slope, linear_norm
 
 EXAMPLE = torch.zeros(1, *RandomGraph.shape, dtype=torch.float64)

@@ -100,7 +100,7 @@ def test_the_estimate_is_that_of_the_true_operator(make):
 
 @pytest.mark.parametrize(("probability", "least"), [(None, 0.45), (1e-9, 0.99)])
 def test_a_reflect_padded_layer_is_the_same_in_both_modes(probability, least, monkeypatch):
-    monkeypatch.setattr("sklearn_convkernel.spectrum._certificate._MOST_ENTRIES", 0)
+    monkeypatch.setattr("sklearn_convkernel.operators._certificate._MOST_ENTRIES", 0)
     monkeypatch.setattr("sklearn_convkernel.lipschitz._blocks._MOST_VALUES", 0)
     block = nn.Sequential(nn.ReflectionPad2d(1), seeded(nn.Conv2d(2, 4, 3)))
     spectral_norm(block, EXAMPLE, failure_probability=probability, random_state=0)
@@ -309,7 +309,7 @@ def test_a_weight_that_the_forward_pass_standardises_is_named():
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
 def test_padding_that_copies_costs_little_gain_in_either_mode(mode, monkeypatch):
-    monkeypatch.setattr("sklearn_convkernel.spectrum._certificate._MOST_ENTRIES", 0)
+    monkeypatch.setattr("sklearn_convkernel.operators._certificate._MOST_ENTRIES", 0)
     layer, shape = seeded(nn.Conv2d(2, 2, 3, padding=1, padding_mode=mode)), (2, 16, 16)
     images = normal(4, *shape).float()
     train(spectral_norm(layer, images[:1]), 15, 0.02, images)

@@ -14,7 +14,8 @@ from sklearn_convkernel import (
     ConvKernelClassifier,
     ConvKernelRegressor,
 )
-from sklearn_convkernel.one_step._pilot import Choice, Recipe
+from sklearn_convkernel._pixels.axes import Axes
+from sklearn_convkernel.one_step._recipes import Choice, ImageRecipe
 from sklearn_convkernel.solvers._batch_flow import BatchFlow
 from sklearn_convkernel.training._set import TrainingSet
 
@@ -156,7 +157,7 @@ def test_a_small_mark_in_large_images_keeps_the_maximum(rng):
         image[row : row + 5, column : column + 5] += 4
     model = ConvKernelClassifier(effort=0.1, invariance=None, nuisances=None, random_state=0)
     assert model.fit(X[:30], y[:30]).score(X[30:], y[30:]) == 1
-    recipe = Recipe(0.3, (512, 512), {}, True)
+    recipe = ImageRecipe(0.3, Axes((512, 512), None), {}, True)
     assert recipe.features(Choice(None, ("max",), True, "compress"), True).n_components >= 16 * 8
 
 

@@ -21,6 +21,7 @@ from sklearn_convkernel import (
     MyrtleRandomFeatures,
     PretrainedFeatures,
     SpectralNormProjector,
+    VolumeFeatures,
     ZCATransformer,
     analyze_model,
 )
@@ -74,6 +75,13 @@ def cases():
         (
             "one-step-pretrained",
             ConvKernelClassifier(effort=0.01, pretrained=tiny_network(), random_state=0),
+            images,
+            labels,
+        ),
+        ("volumes", VolumeFeatures(features, n_slabs=2, random_state=0), images, None),
+        (
+            "one-step-volumes",
+            ConvKernelClassifier(effort=0.01, spatial_dims=3, random_state=0),
             images,
             labels,
         ),

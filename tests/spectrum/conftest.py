@@ -1,6 +1,6 @@
 import pytest
 
-from sklearn_convkernel.spectrum import _certificate, _spectra
+from sklearn_convkernel.operators import _certificate, _spectra
 
 
 @pytest.fixture(params=["as small", "as large"])

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from sklearn_convkernel import SpectralNormProjector, analyze_model, spectral_norm_bound
-from sklearn_convkernel.spectrum import _certificate
+from sklearn_convkernel.operators import _certificate
 from tests.spectrum.references import seeded, true_norm
 
 

@@ -10,7 +10,7 @@ from sklearn_convkernel import (
     certified_radius,
     lipschitz_bound,
 )
-from sklearn_convkernel.spectrum import _tensors
+from sklearn_convkernel.operators import _tensors
 from tests.lipschitz.references import normal
 from tests.simulated_cuda import on_card, simulated_cuda
 from tests.spectrum.references import seeded

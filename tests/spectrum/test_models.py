@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from sklearn_convkernel import analyze_model, cap_during_training, project_model
+from sklearn_convkernel.operators._projection import Cap
 from sklearn_convkernel.plot import ModelNormsDisplay
-from sklearn_convkernel.spectrum._projection import Cap
 from tests.spectrum.references import seeded, true_norm
 from tests.spectrum.test_bad_input import Doubled
 

@@ -69,7 +69,7 @@ def test_upsampling_by_copies_is_no_padding():
 
 @pytest.mark.parametrize("mode", ["reflect", "zeros"])
 def test_the_probabilistic_bound_is_within_one_percent_and_keeps_the_gain(mode, monkeypatch):
-    monkeypatch.setattr("sklearn_convkernel.spectrum._certificate._MOST_ENTRIES", 0)
+    monkeypatch.setattr("sklearn_convkernel.operators._certificate._MOST_ENTRIES", 0)
     layer = seeded(nn.Conv2d(4, 8, 3, padding=1, padding_mode=mode, groups=2))
     example, settings = torch.zeros(1, 4, 7, 7), {"failure_probability": 1e-9, "random_state": 0}
     report, norm = analyze_model(layer, example, **settings), true_norm(layer, (7, 7))

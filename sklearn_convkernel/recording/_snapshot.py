@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from .._runtime.memory import HOST
-from ._layers import evaluating
 
 
 class Snapshot:
@@ -77,6 +76,35 @@ def leaving_no_trace(model: nn.Module, calls_eval: bool = False) -> Iterator[Sna
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield snapshot
+
+
+@contextmanager
+def evaluating(model: nn.Module, calls_eval: bool = False) -> Iterator[None]:
+    """Put a model in evaluation mode, and give each module its attributes back afterwards.
+
+    A model's own `eval` may do more than set the modes, such as change a scale or merge weights.
+    """
+    states = [(module, module.training, vars(module).copy()) for module in model.modules()]
+    try:
+        if not (calls_eval and _ran_eval(model)):
+            for module in model.modules():
+                module.training = False
+        yield
+    finally:
+        for module, training, attributes in states:
+            # A scripted module keeps its mode outside its attributes.
+            module.training = training
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
+def _ran_eval(model: nn.Module) -> bool:
+    try:
+        model.eval()
+    except NotImplementedError:
+        # An exported model has its mode built in.
+        return False
+    return True
 
 
 def _contents(container: Any) -> list[Any]:

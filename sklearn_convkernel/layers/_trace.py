@@ -10,9 +10,17 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from ..operators import Geometry, most_repeats
+from ..recording import (
+    Operation,
+    check_model,
+    find_padding,
+    lazy_error,
+    leaving_no_trace,
+    number,
+    record,
+)
 from ._folding import Fold, Folder, present_gains
-from ._geometry import Geometry, most_repeats
-from ._graph import Operation
 from ._layers import (
     LAYER_TYPES,
     check_weights,
@@ -21,11 +29,7 @@ from ._layers import (
     settings_of,
     why_unreadable,
 )
-from ._padding import find_padding
-from ._pointwise import number
 from ._products import Product, per_weight, read_product
-from ._recorder import check_model, lazy_error, record
-from ._snapshot import leaving_no_trace
 from ._stored import Origin, Origins, Slot
 from ._uncounted import Omission, omissions, owns_weights
 

@@ -4,10 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ._geometry import MATRIX, Geometry
-from ._graph import Layout, Operation, Value
-from ._padding import Padding, find_padding
-from ._settings import LayerSettings
+from ..operators import MATRIX, Geometry, LayerSettings
+from ..recording import Layout, Operation, Padding, Value, find_padding
 
 # The names of the two factors of each matrix product.
 _FACTORS = {

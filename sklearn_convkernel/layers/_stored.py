@@ -7,10 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ._graph import Graph, Layout, Node
+from ..recording import Graph, Layout, Node, Snapshot, is_parametrization
 from ._products import Product
-from ._recorder import is_parametrization
-from ._snapshot import Snapshot
 
 # The older weight_norm, spectral_norm and pruning keep a weight under these names.
 _WEIGHT_NAMES = ("weight", "weight_orig", "weight_v")

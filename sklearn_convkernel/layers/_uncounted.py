@@ -7,10 +7,8 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ._graph import Operation
+from ..recording import Operation, is_parametrization, number, slope, terms
 from ._layers import LAYER_TYPES, is_quantized, why_unreadable
-from ._pointwise import number, slope, terms
-from ._recorder import is_parametrization
 
 # Beside sums and activations, these only join a container's parts.
 _GLUE = {"cat", "stack", "mul"}

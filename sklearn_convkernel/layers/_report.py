@@ -16,9 +16,7 @@ from .._runtime.extras import import_extra
 from .._runtime.progress import Verbose, progress
 from .._sklearn.estimator import public
 from .._sklearn.parameters import check_choice, check_verbose
-from ._geometry import MATRIX
-from ._probable import Chance
-from ._spectra import compute_norms, upper_bounds
+from ..operators import MATRIX, Chance, compute_norms, upper_bounds
 from ._trace import Use, trace
 
 

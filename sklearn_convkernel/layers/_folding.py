@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ._graph import Graph, Node, Operation
+from ..recording import Graph, Node, Operation, batch_norm_gains, number, terms
 from ._layers import LAYER_TYPES
-from ._pointwise import batch_norm_gains, number, terms
 from ._products import Product
 
 

@@ -13,12 +13,10 @@ from torch.utils._pytree import tree_leaves
 from .._runtime.device import resolve_device
 from .._runtime.progress import Verbose, progress
 from .._sklearn.parameters import check_choice, check_integer, check_verbose
-from ._graph import Layout
+from ..operators import HEADROOM, Cap, Chance, least_margin, upper_bounds
+from ..recording import Layout
 from ._layers import parametrized_error
 from ._plan import Job, plan, warn_of_learned_scales
-from ._probable import HEADROOM, Chance
-from ._projection import Cap, least_margin
-from ._spectra import upper_bounds
 from ._stored import own_tensors
 
 

@@ -1,8 +1,6 @@
 """Reading torch layers without changing them."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +11,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ._settings import LayerSettings
+from ..operators import LayerSettings
+from ..recording import evaluating
 
 LAYER_TYPES = (
     nn.Linear,
@@ -130,32 +129,3 @@ def with_weight(layer: Any, weight: torch.Tensor) -> nn.Module:
     with torch.no_grad():
         twin.weight.copy_(weight.view_as(twin.weight))
     return twin
-
-
-@contextmanager
-def evaluating(model: nn.Module, calls_eval: bool = False) -> Iterator[None]:
-    """Put a model in evaluation mode, and give each module its attributes back afterwards.
-
-    A model's own `eval` may do more than set the modes, such as change a scale or merge weights.
-    """
-    states = [(module, module.training, vars(module).copy()) for module in model.modules()]
-    try:
-        if not (calls_eval and _ran_eval(model)):
-            for module in model.modules():
-                module.training = False
-        yield
-    finally:
-        for module, training, attributes in states:
-            # A scripted module keeps its mode outside its attributes.
-            module.training = training
-            vars(module).clear()
-            vars(module).update(attributes)
-
-
-def _ran_eval(model: nn.Module) -> bool:
-    try:
-        model.eval()
-    except NotImplementedError:
-        # An exported model has its mode built in.
-        return False
-    return True
