@@ -7,6 +7,8 @@ turns the gap between them into a distance within which no attack can change the
 on digits; ``benchmarks/certified_accuracy.py`` runs the same code on CIFAR-10.
 """
 
+from collections.abc import Callable, Iterable
+
 import matplotlib.pyplot as plt
 import torch
 from sklearn.datasets import load_digits
@@ -14,27 +16,19 @@ from torch import nn
 from torch.nn import functional
 
 from sklearn_convkernel import certified_radius, lipschitz_bound, spectral_norm
-
-MARGIN, SHARPNESS = 0.8, 4.0
-
-
-def fold(channels: int) -> nn.Module:
-    """The absolute value of every second channel. Like MaxMin it keeps lengths, but is faster."""
-    activation = nn.PReLU(channels, init=1.0).requires_grad_(False)
-    activation.weight[::2] = -1
-    return activation
+from sklearn_convkernel.nn import MaxMin, margin_loss
 
 
 def build(images: torch.Tensor, width: int) -> nn.Module:
     """Patches that do not overlap have exact certificates, so evaluation mode loses no gain."""
     patch = images.shape[-1] // 8
     model = nn.Sequential(
-        *(nn.Conv2d(images.shape[1], width, patch, stride=patch), fold(width)),
-        *(nn.Conv2d(width, width, 1), fold(width)),
-        *(nn.Conv2d(width, 2 * width, 2, stride=2), fold(2 * width), nn.Flatten()),
-        *(nn.Linear(32 * width, 8 * width), fold(8 * width)),
-        *(nn.Linear(8 * width, 8 * width), fold(8 * width)),
-        nn.Linear(8 * width, 10),
+        *(nn.Conv2d(images.shape[1], width, patch, stride=patch), MaxMin()),
+        *(nn.Conv2d(width, width, 1), MaxMin()),
+        *(nn.Conv2d(width, 2 * width, 2, stride=2), MaxMin(), nn.Flatten()),
+        *(nn.Linear(32 * width, 6 * width), MaxMin()),
+        *(nn.Linear(6 * width, 6 * width), MaxMin()),
+        nn.Linear(6 * width, 10),
     )
     with torch.no_grad():
         for layer in model:
@@ -42,40 +36,36 @@ def build(images: torch.Tensor, width: int) -> nn.Module:
                 nn.init.orthogonal_(layer.weight)
                 layer.bias.zero_()
         model[0].bias -= model[0](images[:100]).mean(dim=(0, 2, 3))
-    return spectral_norm(model, images[:1], max_norm=1.0)
+    return model
 
 
 @torch.no_grad()
-def flatten_spectra(model: nn.Module) -> None:
-    """A step towards orthogonal weights, which use their norm in every direction."""
-    for weight in model.parameters():
-        if weight.ndim > 1:
-            matrix = weight.flatten(1)
-            matrix += 0.3 * (matrix - matrix @ matrix.T @ matrix)
+def orthogonal_step(weight: torch.Tensor, momentum: torch.Tensor, rate: float) -> None:
+    """Muon's step, of one length in every direction. Then one towards an orthogonal weight."""
+    step = momentum.lerp_(weight.grad.flatten(1), 0.1) / momentum.norm()
+    for _ in range(3):
+        gram = step @ step.T
+        step = 3.4445 * step + (2.0315 * gram @ gram - 4.775 * gram) @ step
+    (matrix := weight.view(len(weight), -1)).sub_(rate * step)
+    matrix += 0.3 * (matrix - matrix @ matrix.T @ matrix)
 
 
 def train(
-    model: nn.Module, images: torch.Tensor, labels: torch.Tensor, n_steps: int, augment: bool
+    model: nn.Module,
+    batch: Callable[[], tuple[torch.Tensor, torch.Tensor]],
+    shares: Iterable[float],
 ) -> None:
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.002, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(0.05 + 10 * step / n_steps, (1 - step / n_steps) / 0.9)
-    )
-    for step in range(n_steps):
-        rows = torch.randint(len(images), (256,))
-        batch = images[rows]
-        if augment:
-            x, y = torch.randint(5, (2,)).tolist()
-            batch = functional.pad(batch, (x, 4 - x, y, 4 - y), "reflect")[..., 2:-2, 2:-2]
-            batch = batch.flip(3) if step % 2 else batch
-        scores = model(batch.contiguous(memory_format=torch.channels_last))
-        scores = scores - MARGIN * functional.one_hot(labels[rows], 10)
-        optimizer.zero_grad()
-        functional.cross_entropy(SHARPNESS * scores, labels[rows]).backward()
-        optimizer.step()
-        schedule.step()
-        if step % 4 == 0:
-            flatten_spectra(model)
+    """A step for each of `shares`, which go from 0 to 1."""
+    momenta = {at: torch.zeros_like(at).flatten(1) for at in model.parameters() if at.ndim > 1}
+    of_biases = torch.optim.Adam(at for at in model.parameters() if at.ndim == 1)
+    for share in shares:
+        (images, labels), rate = batch(), min(0.05 + 20 * share, 1 - share)
+        model.zero_grad()
+        margin_loss(model(images), labels).backward()
+        of_biases.param_groups[0]["lr"] = 0.003 * rate
+        of_biases.step()
+        for weight, momentum in momenta.items():
+            orthogonal_step(weight, momentum, 0.06 * rate)
     model.eval().requires_grad_(False)
 
 
@@ -98,8 +88,8 @@ if __name__ == "__main__":
     digits = load_digits()
     images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
     labels = torch.tensor(digits.target)
-    model = build(images[::2], width=8)
-    train(model, images[::2], labels[::2], n_steps=300, augment=False)
+    model = spectral_norm(build(images[::2], width=8), images[:1], max_norm=1.0)
+    train(model, lambda: (images[::2], labels[::2]), torch.linspace(0, 1, 80).tolist())
 
     images, labels = images[1::2], labels[1::2]
     radii, is_right = certified_radius(model, images), model(images).argmax(dim=1) == labels

@@ -1,6 +1,9 @@
 """Convolutional kernel methods and convolution spectra as scikit-learn estimators."""
 
 from . import datasets, plot
+
+# Not in `__all__`, where it would take the place of torch's.
+from . import nn as nn
 from .boosted._classifier import BoostedExpmKernelClassifier
 from .boosted._regressor import BoostedExpmKernelRegressor
 from .design._sources import FeatureSource
@@ -13,6 +16,7 @@ from .layers import (
     project_model,
 )
 from .lipschitz._bound import lipschitz_bound
+from .lipschitz._constrain import constrain_lipschitz
 from .lipschitz._radius import certified_radius
 from .lipschitz._spectral_norm import remove_spectral_norm, spectral_norm
 from .myrtle.exact._kernel import MyrtleKernel
@@ -48,6 +52,7 @@ __all__ = [
     "bidiagonal_singular_values",
     "cap_during_training",
     "certified_radius",
+    "constrain_lipschitz",
     "datasets",
     "lipschitz_bound",
     "plot",

@@ -11,12 +11,13 @@ from sklearn_convkernel import (
     LayerNorms,
     ModelReport,
     datasets,
+    nn,
     plot,
 )
 
 PUBLIC = [
     item
-    for module in (sklearn_convkernel, datasets, plot)
+    for module in (sklearn_convkernel, datasets, nn, plot)
     for name in module.__all__
     if callable(item := getattr(module, name))
 ]

@@ -46,7 +46,7 @@ def own_imports():
     imports = {}
     for file in ROOT.rglob("*.py"):
         *package, stem = file.relative_to(ROOT.parent).with_suffix("").parts
-        if package[1:]:
+        if package[1:] or stem != "__init__":
             imports[".".join([*package, stem]).removesuffix(".__init__")] = {
                 resolve_name("." * node.level + (node.module or alias.name), ".".join(package))
                 for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))

@@ -1,6 +1,7 @@
 """A model's layers as they really run, with their norms and their caps."""
 
 from ._layers import (
+    LAYER_TYPES,
     check_weights,
     filter_of,
     has_plain_weight,
@@ -10,18 +11,22 @@ from ._layers import (
     with_weight,
 )
 from ._model_projection import CapHandle, cap_during_training, project_model
-from ._plan import Job, plan, warn_of_learned_scales
+from ._plan import Job, plan, refuse_learned_scales
 from ._products import PRODUCTS, Product, per_weight, read_product
 from ._report import LayerNorms, ModelReport, analyze_model, row_label
-from ._stored import own_tensors
+from ._stored import Slot, own_tensors
+from ._trace import Use, trace
 
 __all__ = [
+    "LAYER_TYPES",
     "PRODUCTS",
     "CapHandle",
     "Job",
     "LayerNorms",
     "ModelReport",
     "Product",
+    "Slot",
+    "Use",
     "analyze_model",
     "cap_during_training",
     "check_weights",
@@ -33,9 +38,10 @@ __all__ = [
     "plan",
     "project_model",
     "read_product",
+    "refuse_learned_scales",
     "row_label",
     "settings_of",
-    "warn_of_learned_scales",
+    "trace",
     "why_unreadable",
     "with_weight",
 ]

@@ -16,7 +16,7 @@ from .._sklearn.parameters import check_choice, check_integer, check_verbose
 from ..operators import HEADROOM, Cap, Chance, least_margin, upper_bounds
 from ..recording import Layout
 from ._layers import parametrized_error
-from ._plan import Job, plan, warn_of_learned_scales
+from ._plan import Job, plan, refuse_learned_scales
 from ._stored import own_tensors
 
 
@@ -164,7 +164,7 @@ def cap_during_training(
             "The optimizer holds none of the model's parameters. Make it from this model's: "
             "project_model returns a copy, unless inplace=True."
         )
-    warn_of_learned_scales(jobs)
+    refuse_learned_scales(jobs)
     return CapHandle(jobs, cap, optimizer, every, device)
 
 

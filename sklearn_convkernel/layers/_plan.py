@@ -60,13 +60,12 @@ def plan(model: nn.Module, example: Any, max_norm: Any, fold_batchnorm: bool) ->
     return jobs
 
 
-def warn_of_learned_scales(jobs: list[Job]) -> None:
-    """For a cap that is to last through training. The warning points at its caller's caller."""
+def refuse_learned_scales(jobs: list[Job]) -> None:
+    """For a cap that is to last through training."""
     if names := sorted({job.use.name for job in jobs if job.use.fold.has_learned_gains}):
-        warnings.warn(
-            f"Layers {names} scale their output by a parameter. The cap counts only its present "
-            "value, so training can take them above max_norm. Set its requires_grad to False.",
-            stacklevel=3,
+        raise ValueError(
+            f"Layers {names} scale their output by a parameter, so training could take them above "
+            "max_norm. Set its requires_grad to False, or leave them out of a dict as max_norm."
         )
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from .._runtime.device import resolve_device
 from ..operators import Chance
-from ._fixed_graph import fixed_outputs
+from ._fixed_graph import fixed_graph
 from ._propagation import Propagation
 
 
@@ -56,6 +56,6 @@ def lipschitz_bound(
     """
     where, chance = resolve_device(device), Chance.of(failure_probability, random_state)
     with torch.inference_mode(False), torch.no_grad():
-        outputs = [value for value in fixed_outputs(model, example) if value.varies]
+        outputs = [value for value in fixed_graph(model, example).outputs if value.varies]
         one = torch.ones((), dtype=torch.float64)
         return Propagation(outputs, where, chance).bound([(value, one) for value in outputs])

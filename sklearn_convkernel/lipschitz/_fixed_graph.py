@@ -20,11 +20,13 @@ from ..recording import (
     leaving_no_trace,
     record,
     same_values,
+    uncertain_writes,
+    writes_in_place,
 )
 from ._rules import unbounded
 
 
-def fixed_outputs(model: nn.Module, example: Any) -> list[Value]:
+def fixed_graph(model: nn.Module, example: Any) -> Graph:
     """The model's outputs, as functions of the floating-point tensors in `example`."""
     check_model(model)
     if len(held_tensors(example)) > sum(map(torch.is_tensor, tree_leaves(example))):
@@ -50,6 +52,8 @@ def fixed_outputs(model: nn.Module, example: Any) -> list[Value]:
             )
         # Work that torch does not see, in an extension or a thread, looks like a constant.
         again = record(model, _perturbed(example), torch.is_floating_point)
+        if writes_in_place(graph):
+            _check_aliasing(record(model, _perturbed(example), torch.is_floating_point, True))
     _check_self_contained(again)
     for (place, first), (_, second) in zip(_parts(graph), _parts(again), strict=False):
         if not _agree(first, second):
@@ -58,10 +62,21 @@ def fixed_outputs(model: nn.Module, example: Any) -> list[Value]:
                 "that torch's operations do not explain. The model keeps state, or computes "
                 "outside torch or in another thread. For a DataParallel, pass its module."
             )
-    return graph.outputs
+    return graph
+
+
+def _check_aliasing(graph: Graph) -> None:
+    for operation in uncertain_writes(graph):
+        raise unbounded(
+            operation,
+            "it writes in place beside a reshape, flatten or contiguous, which is a view for some "
+            "inputs and a copy for others. Use view or clone there, or work out of place",
+        )
 
 
 def _check_self_contained(graph: Graph) -> None:
+    for operation in graph.lazily_negated:
+        raise unbounded(operation, "it reads a part of a conjugate. Work on real tensors")
     for operation in graph.escapes:
         raise unbounded(
             operation,

@@ -142,17 +142,50 @@ class Average(LinearRule):
         return replay(self.operation, without_constants(self.operation, read, device))
 
 
+@dataclass
+class Centring(LinearRule):
+    """`x - x.mean(axes)` is an orthogonal projection, of which a sum's rule would make 2."""
+
+    difference: Sum
+    axes: tuple[int, ...]
+
+    def pull(self, weights: torch.Tensor) -> Weighted:
+        return [(self.difference.terms[0][0], weights.amax(dim=self.axes, keepdim=True))]
+
+    def apply(self, read: Reader, device: torch.device) -> torch.Tensor:
+        return self.difference.apply(read, device)
+
+
+@dataclass
+class AnyOf(Rule):
+    """An operation of one operand, which may run in any of several ways."""
+
+    rules: list[Rule]
+
+    def pull(self, weights: torch.Tensor) -> Weighted:
+        operands, pulled = zip(*(rule.pull(weights)[0] for rule in self.rules), strict=True)
+        return [(operands[0], torch.stack(pulled).amax(dim=0))]
+
+
+def nearest_rule(operation: Operation) -> Rule:
+    first, *others = (Nearest(operation, order) for order in _memory_formats(operation))
+    agree = all(all(map(torch.equal, first.sources.values(), at.sources.values())) for at in others)
+    return first if agree else AnyOf([first, *others])
+
+
 class Nearest(LinearRule):
     """Which pixel is nearest depends on torch's kernel, and its backward pass may take another."""
 
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Operation, order: torch.memory_format) -> None:
         [self.images] = operation.varying
         self.sources = {}
         shape = self.images.shape
         for axis in range(2, len(shape)):
             places = torch.arange(shape[axis]).view(-1, *[1] * (len(shape) - axis - 1))
             dtype = torch.float64 if shape[axis] > 2**24 else self.images.dtype
-            result = _as_it_ran(operation, places.to(torch.promote_types(dtype, torch.float32)))
+            result = _as_it_runs(
+                operation, places.to(torch.promote_types(dtype, torch.float32)), order
+            )
             line = tuple(slice(None) if at == axis else 0 for at in range(len(shape)))
             self.sources[axis] = result[line].long()
 
@@ -177,19 +210,29 @@ def has_true_transpose(operation: Operation) -> bool:
         replayed = replay(operation, lambda _: probe)
     other = torch.from_numpy(generator.standard_normal(replayed.shape))
     [back] = torch.autograd.grad(replayed, probe, other)
-    results = replayed.detach(), _as_it_ran(operation, probe.detach())
+    results = [_as_it_runs(operation, probe.detach(), at) for at in _memory_formats(operation)]
+    results.append(replayed.detach())
     expected = (probe.detach() * back).sum()
     return all(abs((r * other).sum() - expected) <= 1e-6 * r.norm() for r in results)
 
 
-def _as_it_ran(operation: Operation, values: torch.Tensor) -> torch.Tensor:
+def _memory_formats(operation: Operation) -> list[torch.memory_format]:
+    """Other inputs of the model may lie in memory in another order than the example does."""
+    last = {4: [torch.channels_last], 5: [torch.channels_last_3d]}
+    return [torch.contiguous_format, *last.get(len(operation.varying[0].shape), [])]
+
+
+def _as_it_runs(
+    operation: Operation, values: torch.Tensor, order: torch.memory_format
+) -> torch.Tensor:
     """The result for other values, with the device and the order in memory that pick the kernel."""
     [images] = operation.varying
     device = images.node.device
     if device.type == "meta" or (values.dtype == torch.float64 and device.type != "cuda"):
         device = HOST
-    like = torch.empty_strided(images.shape, images.layout.strides, device="meta")
-    probe = torch.empty_like(like, dtype=values.dtype, device=device).copy_(values)
+    probe = torch.empty(images.shape, dtype=values.dtype, device=device, memory_format=order).copy_(
+        values
+    )
     with full_precision(device):
         return replay(operation, lambda _: probe).cpu()
 
@@ -234,13 +277,18 @@ class Layer(LinearRule):
         kept = [0, *kept] if product.is_linear and groups > 1 else kept
         by_channel = weights.movedim(kept, list(range(len(kept))))
         by_channel = by_channel.reshape(math.prod(by_channel.shape[: len(kept)]), -1).amax(dim=1)
-        by_group = self.norms(by_channel, self._squared_norms) * product.scale**2
-        shape = product.operand.shape
+        return self.on_inputs(self.norms(by_channel, self._squared_norms) * product.scale**2)
+
+    def on_inputs(self, by_group: torch.Tensor) -> Weighted:
+        """One weight for all the inputs, or one for those of each group."""
+        product, shape = self.product, self.product.operand.shape
         if product.is_linear:
             return [(product.operand, by_group.view(-1, *[1] * (len(shape) - 1)))]
         # The geometry counts the padding, so only the image inside it has weight.
-        pulled = weights.new_zeros(shape)
-        by_input = by_group.repeat_interleave(shape[1] // groups).view(-1, *[1] * (len(shape) - 2))
+        pulled = by_group.new_zeros(shape)
+        by_input = by_group.repeat_interleave(shape[1] // len(by_group)).view(
+            -1, *[1] * (len(shape) - 2)
+        )
         image_in(pulled, product.padding.borders).copy_(by_input)
         return [(product.operand, pulled)]
 

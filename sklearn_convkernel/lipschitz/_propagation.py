@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 
 import torch
 
@@ -80,6 +80,17 @@ class Propagation:
         # A round number comes from exact arithmetic, as in a chain of ReLUs.
         is_exact = math.isinf(bound) or (math.frexp(bound)[0] * 2**16).is_integer()
         return bound if is_exact else bound * (1 + _ROUNDING_MARGIN)
+
+    def weights_at(self, weighted: Weighted, stops: Container[Node]) -> dict[Node, float]:
+        """The largest weight on each of `stops` and the inputs, pulled back rule by rule."""
+        pending, found = _Pending(weighted), {}
+        while pending:
+            node = max(pending, key=lambda node: node.order)
+            if node.operation and node not in stops:
+                pending.pull(node, self.rules[node])
+            elif (weights := pending.pop(node)).any():
+                found[node] = float(weights.max())
+        return found
 
     def blocks_ending_at(self, node: Node) -> Iterator[Block]:
         return blocks_ending_at(node, self.rules, self.readers, self.device)

@@ -13,7 +13,7 @@ from .._sklearn.parameters import check_integer
 from ..operators import Chance
 from ..recording import Value, held_tensors, leaving_no_trace
 from ._blocks import Block
-from ._fixed_graph import fixed_outputs
+from ._fixed_graph import fixed_graph
 from ._propagation import Propagation
 
 # The last layers are taken as one matrix while the classes times their memory is at most this.
@@ -74,7 +74,7 @@ def certified_radius(
     if not images.isfinite().all():
         raise ValueError("images contains NaN or infinity.")
     with torch.inference_mode(False), torch.no_grad(), full_precision(images.device):
-        output = _scores_value(fixed_outputs(model, images[:1]))
+        output = _scores_value(fixed_graph(model, images[:1]).outputs)
         scores, rounding = _scores(model, images, batch_size)
         slopes = _gap_slopes(output, where, chance)
     radii = []

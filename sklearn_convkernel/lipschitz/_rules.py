@@ -19,7 +19,16 @@ from ..recording import (
     slope,
     terms,
 )
-from ._linear_rules import Average, Bicubic, Layer, Nearest, Rule, Sum, has_true_transpose
+from ._linear_rules import (
+    Average,
+    Bicubic,
+    Centring,
+    Layer,
+    Rule,
+    Sum,
+    has_true_transpose,
+    nearest_rule,
+)
 from ._nonlinear_rules import Activation, Extreme, MaxPool, Slicewise
 
 _MAX_POOLS = {
@@ -73,9 +82,10 @@ def _linear_rule(
         # It wrote constants over a part of the memory.
         return Sum([], node.layout.shape, [])
     if found := terms(operation):
-        return Sum([(v, _finite(factor, operation)) for v, factor in found], node.layout.shape)
+        total = Sum([(v, _finite(factor, operation)) for v, factor in found], node.layout.shape)
+        return _centring(total) or total
     if operation.name in NEAREST:
-        return Nearest(operation)
+        return nearest_rule(operation)
     if operation.name.lstrip("_") in _INTERPOLATIONS and not has_true_transpose(operation):
         raise unbounded(
             operation,
@@ -91,6 +101,18 @@ def _linear_rule(
         check_weights(product.filter, f"The weight of {operation}")
         return Layer(product, device, chance)
     return None
+
+
+def _centring(total: Sum) -> Centring | None:
+    if [factor.tolist() for _, factor in total.terms] != [1, -1]:
+        return None
+    (x, _), (means, _) = total.terms
+    operation = means.node.operation if means.layout == means.node.layout else None
+    if not (operation and operation.name == "mean" and operation.arguments["self"] == x):
+        return None
+    axes = _axes(x, operation.arguments.get("dim"))
+    is_aligned = operation.arguments.get("keepdim") or not means.shape
+    return Centring(total, axes) if is_aligned and axes else None
 
 
 def _nonlinear_rule(node: Node, operation: Operation) -> Rule | None:

@@ -123,7 +123,8 @@ def fit_region(
     # The farthest of a few samples says little of the next ones.
     count = np.count_nonzero(~np.isnan(logs))
     edge = float(np.nanmax(np.append(logs, changed)) - mean) / spread + 4 / math.sqrt(count)
-    edge = edge if count >= _FEWEST_TO_CALL_FAR else math.inf
+    # Nor do they speak for classes that could not be held out.
+    edge = edge if count >= _FEWEST_TO_CALL_FAR * max(1, len(held_out.unfair_rows)) else math.inf
     region = {
         "origin": to_numpy(origin),
         "unit": unit,

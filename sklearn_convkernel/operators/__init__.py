@@ -2,6 +2,7 @@
 
 from ._borders import border_depth
 from ._certificate import LOOSE_FACTOR, ROUNDING_MARGIN, certify, choose_majorant
+from ._circulant import Circulant
 from ._convolution import Convolution
 from ._geometry import MATRIX, Geometry, most_repeats
 from ._iterations import repeat_last
@@ -30,6 +31,7 @@ __all__ = [
     "TOL",
     "Cap",
     "Chance",
+    "Circulant",
     "Convolution",
     "Geometry",
     "LayerSettings",

@@ -108,6 +108,12 @@ class Circulant:
         thin.frequencies, thin.counts = self.frequencies[kept], self.counts[kept]
         return thin
 
+    def tap_waves(self) -> np.ndarray:
+        """Each tap's factor in the symbol's columns of each phase: (frequencies, taps, phases)."""
+        slots, phases = np.divmod(self.places, self.n_phases)
+        angles = 2 * math.pi * (self.frequencies / self.grid) @ self.shifts[slots].T
+        return np.exp(1j * angles)[..., None] * np.eye(self.n_phases)[phases]
+
     def singular_values(self, banks: torch.Tensor, done: Callable[[int], object]) -> torch.Tensor:
         """The values, (banks, frequencies, values), each to be taken `counts` times."""
         taps = self._polyphase(banks)

@@ -1,9 +1,18 @@
 """A forward pass as a graph of operations, recorded without changing the model."""
 
+from ._aliasing import uncertain_writes, writes_in_place
 from ._graph import Graph, Layout, Node, Operation, Value, ancestors
 from ._padding import Padding, find_padding, image_in
 from ._pointwise import BATCH_NORMS, batch_norm_gains, number, slope, terms
-from ._recorder import check_model, held_tensors, is_parametrization, lazy_error, record
+from ._recorder import (
+    Call,
+    check_model,
+    check_recorder,
+    held_tensors,
+    is_parametrization,
+    lazy_error,
+    record,
+)
 from ._replay import (
     AVERAGES,
     COPIES,
@@ -21,6 +30,7 @@ __all__ = [
     "BATCH_NORMS",
     "COPIES",
     "NEAREST",
+    "Call",
     "Graph",
     "Layout",
     "Node",
@@ -32,6 +42,7 @@ __all__ = [
     "ancestors",
     "batch_norm_gains",
     "check_model",
+    "check_recorder",
     "evaluating",
     "find_padding",
     "has_unordered_writes",
@@ -47,5 +58,7 @@ __all__ = [
     "same_values",
     "slope",
     "terms",
+    "uncertain_writes",
     "without_constants",
+    "writes_in_place",
 ]

@@ -148,11 +148,16 @@ class Operation:
 
 @dataclass(repr=False)
 class Graph:
-    """`escapes` let varying values out of torch. `stored` has the model's own tensors."""
+    """`escapes` let varying values out of torch. `stored` has the model's own tensors.
+
+    `lazily_negated` read a tensor whose sign is not in its memory. `forced_copies` could be views.
+    """
 
     operations: list[Operation] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     escapes: list[Operation] = field(default_factory=list)
+    lazily_negated: list[Operation] = field(default_factory=list)
+    forced_copies: set[Operation | None] = field(default_factory=set)
     stored: dict[Node, list[torch.Tensor]] = field(default_factory=dict)
 
 

@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -15,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._runtime.memory import HOST
+from ._aliasing import MAYBE_COPIES
 from ._graph import Graph, Layout, Node, Operation, Value
 from ._snapshot import same_values
 
@@ -34,7 +37,47 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
+class Call(NamedTuple):
+    """A model's arguments."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, example: Any) -> "Call":
+        if isinstance(example, Call):
+            return example
+        if isinstance(example, Mapping):
+            return cls((), dict(example))
+        return cls(tuple(example) if isinstance(example, tuple) else (example,), {})
+
+    def on(self, model: nn.Module) -> Any:
+        return model(*self.args, **self.kwargs)
+
+
+@cache
+def check_recorder() -> None:
+    """The recorder leans on private names of torch, under which it might come to miss things."""
+
+    class Probe(nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            (y := x.clone())[0].mul_(len(x.tolist()))
+            return y.relu()
+
+    graph = record(Probe(), torch.ones(2, device=HOST), torch.is_floating_point)
+    if [at.name for at in graph.operations if at.varying] != [
+        "clone",
+        "mul",
+        "relu",
+    ] or not graph.escapes:
+        raise RuntimeError(
+            f"Under torch {torch.__version__}, sklearn-convkernel cannot see all that a model "
+            "does, so its bounds could be false. Upgrade it, or install an earlier torch."
+        )
+
+
 def check_model(model: Any) -> None:
+    check_recorder()
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}.")
     if isinstance(model, torch.jit.ScriptModule):
@@ -52,14 +95,19 @@ def is_parametrization(module_name: str) -> bool:
     return "parametrizations" in module_name.split(".")
 
 
-def record(model: nn.Module, example: Any, is_input: Callable[[torch.Tensor], bool]) -> Graph:
+def record(
+    model: nn.Module,
+    example: Any,
+    is_input: Callable[[torch.Tensor], bool],
+    always_copies: bool = False,
+) -> Graph:
     """Run the model on `example`, which it may change. The tensors that are inputs vary."""
     recorder = _Recorder(model)
     for tensor in (*model.parameters(), *model.buffers()):
         recorder.graph.stored.setdefault(recorder.node_of(tensor), []).append(tensor)
     for tensor in filter(is_input, _tensors(example)):
         recorder.node_of(tensor).varies = True
-    with recorder.following_modules(), _EscapeWatch(recorder), recorder:
+    with recorder.following_modules(), _FunctionWatch(recorder, always_copies), recorder:
         output = _run(model, example)
     recorder.graph.outputs = [recorder.read(tensor, keep=True) for tensor in held_tensors(output)]
     return recorder.graph
@@ -67,9 +115,7 @@ def record(model: nn.Module, example: Any, is_input: Callable[[torch.Tensor], bo
 
 def _run(model: nn.Module, example: Any) -> Any:
     try:
-        if isinstance(example, Mapping):
-            return model(**example)
-        return model(*example if isinstance(example, tuple) else [example])
+        return Call.of(example).on(model)
     except Exception as error:
         error.add_note(
             "The model failed on `example`. That is its input, such as torch.zeros(1, 3, 32, 32), "
@@ -142,7 +188,10 @@ class _Recorder(TorchDispatchMode):
             name == "convolution" and not is_parametrization(self.names[module])
         )
         values = tree_map_only(torch.Tensor, lambda tensor: self.read(tensor, keep), arguments)
-        return Operation(name, values, module, self.names[module])
+        operation = Operation(name, values, module, self.names[module])
+        if operation.varying and any(tensor.is_neg() for tensor in _tensors(arguments)):
+            self.graph.lazily_negated.append(operation)
+        return operation
 
     def node_of(self, tensor: torch.Tensor) -> Node:
         if (memory := _memory(tensor)) not in self.states:
@@ -182,12 +231,15 @@ class _Recorder(TorchDispatchMode):
         return Node(next(self.orders), size, tensor.dtype, tensor.device, _layout(tensor), varies)
 
 
-class _EscapeWatch(TorchFunctionMode):
-    """Under any function mode, torch's transformers also leave their fused, opaque paths."""
+class _FunctionWatch(TorchFunctionMode):
+    """Sees what never reaches the dispatcher, or reaches it in pieces.
 
-    def __init__(self, recorder: _Recorder) -> None:
+    Its presence also keeps torch's transformer layers from running as one operator.
+    """
+
+    def __init__(self, recorder: _Recorder, always_copies: bool) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self.always_copies = recorder, always_copies
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in _ESCAPES or name in _CONSTRUCTORS:
@@ -196,7 +248,36 @@ class _EscapeWatch(TorchFunctionMode):
             operation = self.recorder.describe(name, {"self": _tensors(read)})
             if operation.varying:
                 self.recorder.graph.escapes.append(operation)
-        return func(*args, **kwargs or {})
+        if (
+            name.startswith("lp_pool")
+            and (norms := _as_norms(*args, **kwargs or {}, n_axes=int(name[7]))) is not None
+        ):
+            return norms
+        result = func(*args, **kwargs or {})
+        may_copy = name in MAYBE_COPIES or (name == "to" and "memory_format" in (kwargs or {}))
+        if may_copy and self.always_copies and self.recorder.node_of(result).varies:
+            source = _tensors((args, kwargs))[0]
+            result = result.clone() if _memory(result) == _memory(source) else result
+            self.recorder.graph.forced_copies.add(self.recorder.node_of(result).operation)
+        return result
+
+
+def _as_norms(
+    input: torch.Tensor,
+    norm_type: float,
+    kernel_size: Any,
+    stride: Any = None,
+    ceil_mode: bool = False,
+    *,
+    n_axes: int,
+) -> torch.Tensor | None:
+    """Pooling by an even power as the norm of each window. Its powers and roots have no bound."""
+    if norm_type % 2 or norm_type < 2 or ceil_mode:
+        return None
+    sides, steps = (np.resize(at, n_axes).tolist() for at in (kernel_size, stride or kernel_size))
+    for axis, side, step in zip(range(input.ndim - n_axes, input.ndim), sides, steps, strict=True):
+        input = input.unfold(axis, side, step)
+    return torch.linalg.vector_norm(input, norm_type, [*range(-n_axes, 0)])
 
 
 def _parse(func: Any, args: Any, kwargs: Any) -> tuple[str, dict[str, Any], list[torch.Tensor]]:

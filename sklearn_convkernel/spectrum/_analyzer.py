@@ -23,8 +23,8 @@ from ..operators import (
     count_values,
     singular_vectors,
 )
-from ._base import BaseFilterTransformer
-from ._filters import Filters
+from ._base import BaseFilterTransformer, joined
+from ._filters import Filters, are_unlike
 
 
 @public
@@ -71,7 +71,7 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
     Attributes
     ----------
     singular_values_ : ndarray of shape (n_filters, n_values)
-        In descending order, by `method_`.
+        In descending order, by `method_`. Among unlike layers, shorter spectra end in zeros.
     spectral_norm_ : ndarray of shape (n_filters,)
         The norm of the layer as it really runs, whatever the method, to about five digits. It is
         computed when first read.
@@ -94,6 +94,8 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
         The stride, padding and so on. `transform` gives them to weights.
     input_size_ : int or tuple of int
         `input_size` as it was in `fit`.
+    estimators_ : list
+        Only for a list of unlike layers: a fitted clone for each, which has what cannot be joined.
     n_features_in_ : int
         The number of weights in a filter bank.
 
@@ -163,6 +165,9 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
                 "A spectrum needs an input_size. For a bound on the norm at every size, use "
                 "spectral_norm_bound."
             )
+        if are_unlike(X):
+            self._fit_each(X, ("singular_values_", "error_bound_"), "constant")
+            return self
         filters, geometry = self._read(X, reset=True)
         self.method_ = self.method
         if self.method == "auto":
@@ -186,6 +191,8 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
         -------
         values : ndarray of shape (n_filters, n_values)
         """
+        if hasattr(self, "estimators_"):
+            return joined(self._transform_each(X))
         filters, geometry = self._read(X, reset=False)
         return _to_result(self._spectra(filters, geometry), filters)
 
@@ -229,6 +236,8 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
     @cached_property
     def norms_(self) -> np.ndarray:
         """`spectral_norm_` beside its bounds. On a large layer they cost as much as a spectrum."""
+        if hasattr(self, "estimators_"):
+            return joined([own.norms_ for own in self.estimators_])
         norms = compute_norms(*self._fitted(), self.verbose, dense=self.method_ == "exact")
         return np.stack([to_numpy(column) for column in norms], axis=1)
 
@@ -238,6 +247,8 @@ class ConvSpectrumAnalyzer(ClassNamePrefixFeaturesOutMixin, BaseFilterTransforme
 
     def _fitted(self) -> tuple[torch.Tensor, Geometry]:
         check_is_fitted(self)
+        if hasattr(self, "estimators_"):
+            raise ValueError("These layers are unlike. Ask one of estimators_, which has one each.")
         geometry = LayerSettings(**self.geometry_).geometry(self.filter_shape_, self.input_size_)
         return to_tensor(self.filters_, resolve_device(self.device), np.float64), geometry
 

@@ -2,11 +2,13 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._runtime.device import resolve_device
@@ -44,6 +46,23 @@ class BaseFilterTransformer(ArrayTransformer):
             self.n_features_in_ = math.prod(filters.shape)
         return replace(filters, stack=filters.stack.detach().to(device)), geometry
 
+    def _fit_each(self, layers: Any, names: Sequence[str], mode: Any) -> list[Any]:
+        """The results of a clone for each of some unlike layers. The attributes are joined."""
+        self.estimators_ = [clone(self).set_output(transform="default") for _ in layers]
+        results = [own.fit_transform(at) for own, at in zip(self.estimators_, layers, strict=True)]
+        self.n_features_in_ = sum(own.n_features_in_ for own in self.estimators_)
+        for name in names:
+            setattr(self, name, joined([getattr(own, name) for own in self.estimators_], mode))
+        return results
+
+    def _transform_each(self, layers: Any) -> list[Any]:
+        if not isinstance(layers, list | tuple) or len(layers) != len(self.estimators_):
+            raise ValueError(
+                f"{type(self).__name__} was fitted on a list of {len(self.estimators_)} unlike "
+                "layers. Pass such a list, or use fit_transform."
+            )
+        return [own.transform(at) for own, at in zip(self.estimators_, layers, strict=True)]
+
     def _geometry_parameters(self) -> dict[str, Any]:
         parameters = self.get_params()
         return {name: parameters[name] for name in asdict(LayerSettings()) if name in parameters}
@@ -79,6 +98,14 @@ class BaseFilterTransformer(ArrayTransformer):
             weights = weights[..., None] if settings.is_linear else weights
             stack = stack_weights(weights, self.filter_shape_, self.input_size, from_torch)
         return Filters(stack, settings, given_shape=given_shape)
+
+
+def joined(parts: list[np.ndarray], mode: Any = "constant") -> np.ndarray:
+    """One below the other, with short rows padded."""
+    if parts[0].ndim == 1:
+        return np.concatenate(parts)
+    width = max(part.shape[1] for part in parts)
+    return np.vstack([np.pad(part, ((0, 0), (0, width - part.shape[1])), mode) for part in parts])
 
 
 def _is_table(X: Any) -> bool:

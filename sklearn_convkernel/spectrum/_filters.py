@@ -42,6 +42,14 @@ def holds_layers(X: Any) -> bool:
     )
 
 
+def are_unlike(X: Any) -> bool:
+    """Whether X is a list of layers that differ in more than their weights."""
+    if not (holds_layers(X) and isinstance(X, list | tuple)) or any(map(why_unreadable, X)):
+        return False
+    weights = map(filter_of, X)
+    return len({(settings_of(at), w.shape, w.dtype) for at, w in zip(X, weights, strict=True)}) > 1
+
+
 def read_layers(X: Any) -> Filters:
     """A layer, or a list of layers that differ only in their weights."""
     layers = [X] if isinstance(X, nn.Module) else list(X)
@@ -54,10 +62,7 @@ def read_layers(X: Any) -> Filters:
     weights = [filter_of(layer) for layer in layers]
     for weight in weights:
         check_weights(weight, "The layer's weight")
-    kinds = {
-        (settings_of(layer), w.shape, w.dtype) for layer, w in zip(layers, weights, strict=True)
-    }
-    if len(kinds) > 1:
+    if are_unlike(layers):
         raise ValueError(
             "The layers in a list must have one shape, dtype and geometry. Pass them one at a "
             "time, or give the model to analyze_model or project_model."

@@ -12,7 +12,7 @@ from .._sklearn.estimator import all_or_nothing, public, refuse_data_frames
 from ..layers import has_plain_weight, parametrized_error, with_weight
 from ..operators import MAX_ITER, TOL, Cap, Projection, length, normalize, per_bank, repeat_last
 from ._base import BaseFilterTransformer
-from ._filters import Filters, to_array
+from ._filters import Filters, are_unlike, to_array
 
 
 @public
@@ -66,6 +66,8 @@ class SpectralNormProjector(OneToOneFeatureMixin, BaseFilterTransformer):
         The shape of one filter bank.
     geometry_ : dict
         The stride, padding and so on. `transform` gives them to weights.
+    estimators_ : list
+        Only for a list of unlike layers: a fitted clone for each, which has what cannot be joined.
     n_features_in_ : int
         The number of weights in a filter bank.
 
@@ -128,7 +130,7 @@ class SpectralNormProjector(OneToOneFeatureMixin, BaseFilterTransformer):
         X : layer, list of layers, or array-like of shape ([n_filters,] c_out, c_in, ...)
         y : ignored
         """
-        self._fit(X)
+        (self._fit_unlike if are_unlike(X) else self._fit)(X)
         return self
 
     def transform(self, X: Any) -> Any:
@@ -142,11 +144,20 @@ class SpectralNormProjector(OneToOneFeatureMixin, BaseFilterTransformer):
         -------
         capped : layer, list of layers, or ndarray of the shape of X
         """
+        if hasattr(self, "estimators_"):
+            return self._transform_each(X)
         return self._result(X, *self._project(X, reset=False))
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         """Fit, and return the capped filters without capping them twice."""
-        return self._result(X, *self._fit(X))
+        return self._fit_unlike(X) if are_unlike(X) else self._result(X, *self._fit(X))
+
+    @all_or_nothing
+    def _fit_unlike(self, layers: Any) -> list[Any]:
+        names = "norm_history_", "certified_norm_", "distance_", "relative_distance_"
+        capped = self._fit_each(layers, names, "edge")
+        self.n_iter_ = max(own.n_iter_ for own in self.estimators_)
+        return capped
 
     @all_or_nothing
     def _fit(self, X: Any) -> tuple[Filters, Projection]:

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from sklearn_convkernel import lipschitz_bound
 from sklearn_convkernel.lipschitz import _blocks
+from sklearn_convkernel.recording import _recorder
 from tests.lipschitz.references import Function, largest_slope, linear_norm, max_min, normal
 from tests.spectrum.references import seeded
 from tests.spectrum.test_models import assert_same_state, batch_norm
@@ -60,7 +61,7 @@ def write_through_a_view(x):
 
 
 def read_a_view_of_what_is_changed_later(x):
-    view = (y := x.relu()).flatten(1)
+    view = (y := x.relu()).view(len(x), -1)
     y *= 3
     return view
 
@@ -152,6 +153,10 @@ def max_min_by_reductions(x):
         (lambda x: torch.cat([x.clamp(max=9), torch.maximum(x, torch.tensor(-9))], dim=1), 2**0.5),
         (lambda x: x.unflatten(1, (2, 2)).sort(dim=2).values, 1),
         (lambda x: x.norm(dim=1), 1),
+        (nn.LPPool2d(2, 2), 1),
+        (lambda x: F.lp_pool1d(x.flatten(2), 4, 3, stride=1), 3**0.5),
+        (lambda x: x - x.mean(1, keepdim=True), 1),
+        (lambda x: x.relu().flatten(1).mul_(3), 3),
         (lambda x: x.norm(p=1, dim=1), 2),
     ],
 )
@@ -381,7 +386,8 @@ def matrix_norm(function, example):
 )
 def test_nearest_upsampling_counts_the_copies_of_the_forward_pass(example, factor, dtype):
     layer, example = nn.Upsample(scale_factor=factor), example.to(dtype)
-    assert bound_of(layer, example) == pytest.approx(matrix_norm(layer, example))
+    norms = [matrix_norm(layer, at) for at in (example, example.contiguous())]
+    assert bound_of(layer, example) == pytest.approx(max(norms))
 
 
 @pytest.mark.parametrize(("sides", "size"), [((6, 4), (2, 5)), ((7, 3), (2, 3)), ((3, 3), (3, 3))])
@@ -443,3 +449,44 @@ def test_a_model_is_bounded_as_its_own_eval_method_leaves_it():
     model = Rescaling()
     assert bound_of(nn.Sequential(model)) == 5
     assert (model.gain, model.training) == (1, True)
+
+
+def conjugate_difference(x):
+    z = torch.view_as_complex(x[..., :2].contiguous())
+    return z.imag - z.conj().imag
+
+
+def write_to_a_flat_view(x):
+    x.flatten(1).mul_(3)
+    return x
+
+
+def write_to_a_contiguous_copy(x):
+    (h := x.relu()).transpose(0, 1).contiguous().mul_(0.1)
+    return h
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (conjugate_difference, "conjugate"),
+        (write_to_a_flat_view, "a view for some inputs"),
+        (write_to_a_contiguous_copy, "a view for some inputs"),
+    ],
+)
+def test_what_the_examples_memory_would_hide_is_refused(function, message, order):
+    with pytest.raises(ValueError, match=message):
+        bound_of(function, EXAMPLE[:1].clone(memory_format=order))
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_upsampling_is_bounded_for_either_order_in_memory(order):
+    example = torch.zeros(1, 4, 80, 80).to(memory_format=order)
+    assert bound_of(nn.Upsample(scale_factor=1.01), example) == 2
+
+
+def test_a_torch_that_hides_operations_from_the_recorder_is_refused(monkeypatch):
+    monkeypatch.setattr(_recorder._Recorder, "_write", lambda *_: None)
+    with pytest.raises(RuntimeError, match="cannot see all"):
+        _recorder.check_recorder.__wrapped__()

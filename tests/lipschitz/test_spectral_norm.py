@@ -62,7 +62,7 @@ def uppers(model, example=EXAMPLE, **settings):
     return [row.upper for row in analyze_model(model, example, bounds_only=True, **settings)]
 
 
-@pytest.mark.parametrize(("rate", "n_steps"), [(0.001, 1), (0.003, 3)])
+@pytest.mark.parametrize(("rate", "n_steps"), [(0.001, 3), (0.003, 1)])
 def test_norms_stay_near_the_target_in_training_and_under_it_in_evaluation(rate, n_steps):
     model = critic()
     parameters = set(model.parameters())
@@ -71,7 +71,7 @@ def test_norms_stay_near_the_target_in_training_and_under_it_in_evaluation(rate,
     for _ in range(4):
         train(model.train(), 10, rate)
         for index, shape in (0, SHAPE), (2, (4, 8, 8)), (5, (64,)):
-            assert 1.999 < present_norm(model[index], shape) < 2.2
+            assert 1.999 < present_norm(model[index], shape) < 2.02
     assert all(1.999 < upper <= 2 for upper in uppers(model))
     assert 7.9 < lipschitz_bound(model, EXAMPLE) <= 8
 
@@ -155,7 +155,7 @@ def test_a_batch_norm_without_a_weight_is_refused_and_nothing_is_changed():
 
 def test_every_use_of_a_shared_or_tied_weight_is_held_also_after_removal():
     model, example = Network(), torch.ones(2, 2, 6, 6)
-    spectral_norm(model, example)(example).sum().backward()
+    spectral_norm(model, example, fold_batchnorm=False)(example).sum().backward()
     assert 0.999 < max(uppers(model, example)) <= 1
     remove_spectral_norm(model)
     assert 0.999 < max(uppers(model, example)) <= 1
@@ -317,16 +317,122 @@ def test_padding_that_copies_costs_little_gain_in_either_mode(mode, monkeypatch)
     assert 0.92 < linear_norm(layer, shape) <= lipschitz_bound(layer, images[:1]) <= 1
 
 
-def test_a_scale_that_training_can_change_is_named():
+def test_a_scale_that_training_can_change_is_refused():
     class Scaled(nn.Conv2d):
         def forward(self, x):
             return self.gain * super().forward(x)
 
     layer = Scaled(2, 2, 3)
     layer.gain = nn.Parameter(torch.ones(()))
-    with pytest.warns(UserWarning, match="scale their output by a parameter"):
+    with pytest.raises(ValueError, match="scale their output by a parameter"):
         spectral_norm(copy.deepcopy(layer), EXAMPLE)
-    with pytest.warns(UserWarning, match="scale their output by a parameter"):
+    with pytest.raises(ValueError, match="scale their output by a parameter"):
         cap_during_training(layer, torch.optim.SGD(layer.parameters()), EXAMPLE, max_norm=1.0)
     layer.gain.requires_grad_(False).fill_(3)
     assert 0.99 < linear_norm(spectral_norm(layer, EXAMPLE), SHAPE) <= 1
+
+
+def test_a_branch_that_is_pushed_against_its_cap_stays_there_at_every_step():
+    layers = nn.Conv2d(6, 8, 3, padding=1), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 6, 3, padding=1)
+    model = nn.Sequential(*(at for layer in layers for at in (nn.ELU(), seeded(layer))))
+    for layer in layers:
+        layer.weight.data *= 0.05
+    spectral_norm(model, torch.zeros(1, 6, 8, 8), 0.97)
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    for step in range(40):
+        z = normal(32, 6, 8, 8, seed=step).float()
+        optimizer.zero_grad()
+        (z + model(z)).square().mean().backward()
+        optimizer.step()
+        for layer in layers[step % 3 :: 3]:
+            assert 0.9 < present_norm(layer, (layer.in_channels, 8, 8)) / 0.97 < 1.02
+
+
+@pytest.mark.parametrize(
+    ("layer", "sides"),
+    [
+        (nn.Conv1d(4, 6, 5, stride=2, padding=2), (300,)),
+        (nn.Conv2d(4, 6, 4, stride=2, padding=1, groups=2), (24, 18)),
+        (nn.Conv2d(4, 4, 3, dilation=2, padding=2, groups=4), (20, 20)),
+        (nn.ConvTranspose2d(4, 2, 3, stride=2), (16, 16)),
+        (nn.Conv2d(4, 3, 3, padding=1, padding_mode="circular"), (16, 16)),
+        (nn.Conv3d(4, 2, 3, stride=(1, 2, 1), padding=1), (8, 10, 9)),
+    ],
+)
+def test_on_large_inputs_a_layer_loses_next_to_nothing_in_evaluation(layer, sides):
+    images = normal(4, 4, *sides).float()
+    train(spectral_norm(seeded(layer), images[:1]), 5, 0.02, images)
+    assert 0.98 < layer.eval().weight.norm() / layer.train().weight.norm() <= 1
+
+
+@pytest.mark.parametrize(
+    "padding", [nn.Identity(), nn.ReflectionPad2d(1)], ids=["zeros", "reflect"]
+)
+def test_the_size_that_runs_is_certified(padding):
+    model = nn.Sequential(
+        padding, nn.Conv2d(1, 1, 3, padding=int(isinstance(padding, nn.Identity)))
+    )
+    nn.init.ones_(model[1].weight)
+    small = spectral_norm(model, torch.zeros(1, 1, 8, 8)).eval()(IMAGES[:, :1])
+    gains = model(torch.ones(1, 1, 64, 64)) - model(torch.zeros(1, 1, 64, 64))
+    assert 0.9 < gains.norm() / 64 <= lipschitz_bound(model, torch.zeros(1, 1, 64, 64)) <= 1
+    assert torch.equal(model(IMAGES[:, :1]), small)
+
+
+@pytest.mark.parametrize("has_norms", [False, True])
+def test_a_dncnn_learns_from_torchs_own_weights(has_norms):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        layers = [nn.Conv2d(1, 8, 3, padding=1)]
+        for width in (8, 8, 8, 1):
+            layers += *[nn.BatchNorm2d(8)] * has_norms, nn.ReLU(), nn.Conv2d(8, width, 3, padding=1)
+        model = spectral_norm(nn.Sequential(*layers), EXAMPLE[:, :1], fold_batchnorm=has_norms)
+        optimizer = torch.optim.Adam(model.parameters(), 0.003)
+        for _ in range(100):
+            clean = F.interpolate(torch.rand(16, 1, 2, 2) - 0.5, 8, mode="bilinear")
+            optimizer.zero_grad()
+            (loss := F.mse_loss(model(clean + 0.1 * torch.randn_like(clean)), clean)).backward()
+            optimizer.step()
+    # A dead network is left with the images' own variance, 0.046.
+    assert loss < 0.1**2
+
+
+def test_biases_that_were_set_or_trained_stay():
+    model = critic()
+    assert (spectral_norm(model, EXAMPLE)[0].bias == 0.01).all()
+    trained = train(nn.Conv2d(2, 4, 3), 10, 0.03)
+    before = trained.bias.clone()
+    assert torch.equal(spectral_norm(trained, EXAMPLE).bias, before)
+
+
+def test_a_batch_norm_that_undoes_a_cap_is_named():
+    with pytest.warns(UserWarning, match=r"follows layers \['0'\].*fold_batchnorm=True"):
+        spectral_norm(nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4)), EXAMPLE)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_function_transforms_copies_and_assignments_work(training):
+    model = spectral_norm(critic(), EXAMPLE).train(training)
+    expected = torch.autograd.functional.jacobian(model, EXAMPLE)
+    torch.testing.assert_close(torch.func.jacrev(model)(EXAMPLE), expected, atol=1e-4, rtol=0)
+
+    def loss(parameters, image):
+        return torch.func.functional_call(model, parameters, image[None]).sum()
+
+    each = torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), IMAGES)
+    copy.deepcopy(model)
+    model(IMAGES).sum().backward()
+    for name, parameter in model.named_parameters():
+        assert (each[name].sum(dim=0) - parameter.grad).norm() < 0.01 * parameter.grad.norm()
+    model[5].weight = torch.ones(1, 64)
+    torch.testing.assert_close(model[5].weight, torch.full((1, 64), 1 / 8))
+
+
+def test_a_state_of_the_release_with_one_vector_for_each_layer_loads():
+    model = train(spectral_norm(critic(), EXAMPLE), 3).eval()
+    state = {
+        n: torch.ones(2, 2, 8, 8) if "vectors" in n else at for n, at in model.state_dict().items()
+    }
+    assert "0.parametrizations.weight.0.constraints.0.iteration.vectors" in state
+    (twin := spectral_norm(critic(), EXAMPLE).eval()).load_state_dict(state)
+    assert torch.equal(twin(IMAGES), model(IMAGES))

@@ -66,7 +66,6 @@ def with_nan():
         (nn.Sequential(nn.Conv2d(2, 2, 3)), {}, "analyze_model"),
         (Doubled(2, 2, 3), {}, "replaces the forward"),
         (nn.LazyConv2d(2, 3), {}, "lazy"),
-        ([nn.Conv2d(2, 2, 3), nn.Conv2d(2, 2, 3, stride=2)], {}, "one shape, dtype and geometry"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -161,3 +161,13 @@ def test_layers_pass_through_a_pipeline():
     layers = [seeded(nn.Conv2d(2, 2, 3, stride=2), seed) for seed in range(2)]
     spectra = make_pipeline(SpectralNormProjector(), ConvSpectrumAnalyzer(16)).fit_transform(layers)
     assert_allclose(spectra[:, 0], 0.98, atol=0.02)
+
+
+def test_a_list_of_unlike_layers_is_capped_and_analysed():
+    layers = [*map(seeded, (nn.Conv2d(2, 3, 3), nn.Conv2d(3, 2, 2, stride=2), nn.Linear(5, 4)))]
+    steps = make_pipeline(SpectralNormProjector(0.5, input_size=6), ConvSpectrumAnalyzer(6))
+    spectra = steps.fit_transform(layers)
+    assert np.count_nonzero(spectra, axis=1).tolist() == [48, 18, 4]
+    for norms in (spectra[:, 0], steps[0].certified_norm_, steps[1].spectral_norm_):
+        np.testing.assert_allclose(norms, 0.5, rtol=0.01)
+    np.testing.assert_allclose(steps.transform(layers), spectra)

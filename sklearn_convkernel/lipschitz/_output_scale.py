@@ -1,0 +1,132 @@
+"""The hooks that scale a model's outputs down to a bound."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..layers import why_unreadable
+from ..recording import Call, Graph, held_tensors
+from ._bound import lipschitz_bound
+from ._fixed_graph import fixed_graph
+from ._formula import Formula
+from ._opaque import Remembered, aside, eagerly
+from ._sizes import blank
+
+# The model's buffers: the share of the formula that its certificate was at first, and the factor
+# that stays when the constraint is removed.
+TIGHTNESS, FIXED_SCALE = "lipschitz_tightness", "lipschitz_scale"
+_MARGIN = 1e-6
+
+
+def scaled(output: Any, factor: Any) -> Any:
+    return tree_map_only(
+        torch.Tensor, lambda at: at * factor if at.is_floating_point() else at, output
+    )
+
+
+def fixed_scale(model: nn.Module, args: Any, output: Any) -> Any:
+    return scaled(output, getattr(model, FIXED_SCALE))
+
+
+class OutputScale:
+    """A forward hook. Training goes by the formula, and evaluation by the certificate too."""
+
+    def __init__(self, formula: Formula, bound: float, example: Call, mixes_images: bool) -> None:
+        self.formula, self.bound, self.mixes_images = formula, bound, mixes_images
+        self.example = self.latest = blank(example)
+        self.certified: dict[str, Remembered] = defaultdict(Remembered)
+        self.is_busy = False
+
+    def __call__(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if self.is_busy:
+            return output
+        factor = self.estimated(model)
+        if not model.training:
+            factor = factor.clamp(max=eagerly(self.certified_factor)(model, Call(args, kwargs)))
+        return scaled(output, factor)
+
+    def estimated(self, model: nn.Module) -> torch.Tensor:
+        tightness = model.get_buffer(TIGHTNESS)
+        log = self.formula.log_bound(model, tightness.device) + tightness.log()
+        return (math.log(self.bound) - log).clamp(max=0).exp()
+
+    def certified_factor(self, model: nn.Module, call: Call) -> float:
+        """Labels and options may change the slope, so it is for the values that those have."""
+        leaves = tree_leaves(tuple(call))
+        labels = [at for at in leaves if torch.is_tensor(at) and not at.is_floating_point()]
+        is_whole = bool(labels) or self.mixes_images
+        key = repr([at.shape[not is_whole :] if torch.is_tensor(at) else at for at in leaves])
+
+        def certify() -> float:
+            self.latest = blank(call) if is_whole else _with_batch_of(self.example, blank(call))
+            return self.factor_at(model, self.latest)
+
+        def remembered() -> float:
+            return self.certified[key]([*model.parameters(), *model.buffers(), *labels], certify)
+
+        return aside(remembered)
+
+    def final_factor(self, model: nn.Module) -> float:
+        """That of evaluation mode, for the example and for the latest call."""
+        calls = [self.example, *[self.latest] * (self.latest is not self.example)]
+        return min(
+            float(self.estimated(model).detach()), *(self.factor_at(model, at) for at in calls)
+        )
+
+    @torch.no_grad()
+    def leave(self, model: nn.Module, factor: float) -> None:
+        """Give a model that has lost this hook its factor, in the last layer if that will do."""
+        like = model.get_buffer(TIGHTNESS)
+        delattr(model, TIGHTNESS)
+        if factor == 1:
+            return
+        graph = fixed_graph(model, self.example)
+        if own := _last_layers_tensors(graph):
+            for tensor in own:
+                tensor *= factor * (1 - torch.finfo(tensor.dtype).eps)
+        else:
+            model.register_buffer(FIXED_SCALE, like.new_full((), factor, dtype=torch.float32))
+            model.register_forward_hook(fixed_scale)
+
+    def factor_at(self, model: nn.Module, call: Call) -> float:
+        self.is_busy = True
+        try:
+            own = lipschitz_bound(model, call)
+        finally:
+            self.is_busy = False
+        # The factor is rounded to the outputs' dtype.
+        margin = max(
+            _MARGIN,
+            *(2 * torch.finfo(at.dtype).eps for at in held_tensors(call) if at.is_floating_point()),
+        )
+        return min(1, self.bound * (1 - margin) / own) if own > self.bound * (1 - margin) else 1
+
+
+def _last_layers_tensors(graph: Graph) -> list[torch.Tensor]:
+    """Those of a plain layer that gives the one output, if nothing else uses them."""
+    operation = graph.outputs[0].node.operation if len(graph.outputs) == 1 else None
+    if not operation or graph.outputs[0].node.base or why_unreadable(operation.module):
+        return []
+    own: list[torch.Tensor] = [*operation.module.parameters()]
+    stored = {
+        node
+        for node, tensors in graph.stored.items()
+        if any(at is tensor for at in own for tensor in tensors)
+    }
+    readers = {at for at in graph.operations for value in at.operands if value.node in stored}
+    return own if readers == {operation} else []
+
+
+def _with_batch_of(example: Call, call: Call) -> Call:
+    """As many images as in the example, which is enough."""
+    counts = iter(len(at) if at.ndim else 0 for at in held_tensors(example))
+
+    def resized(tensor: torch.Tensor) -> torch.Tensor:
+        count = next(counts, 0)
+        return tensor.new_zeros(count, *tensor.shape[1:]) if count and tensor.ndim else tensor
+
+    return tree_map_only(torch.Tensor, resized, call)
