@@ -35,7 +35,8 @@ def last_activations(image, layout, banks, offsets):
         if step == "pool":
             even = np.pad(image, [(0, 0), (0, height % 2), (0, width % 2)])
             image = even.reshape(channels, even.shape[1] // 2, 2, -1, 2).mean(axis=(2, 4))
-        elif step == "blur":
+        elif step in ("blur", "stride"):
+            image = image[:, ::2, ::2] if step == "stride" else image
             taps = np.outer([1, 3, 3, 1], [1, 3, 3, 1])[None] / 64
             blurred = correlate(np.pad(image, [(0, 0), (1, 2), (1, 2)]), taps, "valid", "direct")
             image = blurred[:, ::2, ::2]

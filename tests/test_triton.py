@@ -45,9 +45,10 @@ def fused(monkeypatch):
         ((1, 2, "pool", 3), (3, 2, 5, 3), ("mean",)),
         ((2, "blur", 1, "blur"), (2, 1, 11, 5), ("mean", "quadrants", "max")),
         ((1, "blur", 4), (2, 2, 1, 4), ("max",)),
+        ((2, "stride", 1, "stride"), (2, 2, 19, 6), ("mean",)),
         ((3,), (130, 2, 1, 3), ("quadrants",)),
     ],
-    ids=["pool", "blur", "signal", "two blocks of images"],
+    ids=["pool", "blur", "signal", "stride", "two blocks of images"],
 )
 def test_networks_agree_with_float64_whatever_the_free_memory(monkeypatch, layout, shape, names):
     layers = trace_layers(layout, *shape[1:])
@@ -160,7 +161,7 @@ def test_the_kernels_compile_for_turing_and_hopper_and_the_features_do_not_spill
             stdout=subprocess.PIPE,
             text=True,
         )
-        for capability, layout in (("75", "(32, 'pool', 32)"), ("90", "(2, 'blur', 8)"))
+        for capability, layout in (("75", "(32, 'pool', 32)"), ("90", "(2, 'stride', 8, 'blur')"))
     ]
     for printed in [compiler.communicate()[0] for compiler in compilers]:
         names, _, spilled = np.array([line.split() for line in printed.splitlines()]).T

@@ -60,7 +60,7 @@ def compile_launches(capability, architecture):
     filters = [torch.zeros(16, layer.out_channels, layer.in_channels, 3, 3) for layer in layers]
     windows = Windows.of(["mean", "quadrants", "max"], *layers[-1].output_sides)
     _cuda_networks._run_fused(images, filters, None, layers, windows)
-    depths = stage_depths(tuple("pool" if step == "blur" else step for step in layout))
+    depths = stage_depths(tuple("pool" if isinstance(step, str) else step for step in layout))
     tables = [torch.ones(1, depth, 2, 32 >> at, 32 >> at) for at, depth in enumerate(depths)]
     for activation in ACTIVATIONS:
         operand = Operand(images, tables)

@@ -23,7 +23,7 @@ _MOST_GPU_TILE_BYTES = 2**32
 # The share of free memory that may hold results which only save time. The rest is workspace.
 SPARE_SHARE = 0.6
 # A reading of the machine is reused this long, since one prediction asks several times.
-_SECONDS_PER_READING = 0.02
+_SECONDS_PER_READING = 0.1
 
 _way_out = ContextVar("way_out", default="")
 

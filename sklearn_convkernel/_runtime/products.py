@@ -91,13 +91,18 @@ def add_inner_products(sums: torch.Tensor, left: Block, right: Block, sign: int 
         return
     left = left.to(sums.dtype)
     is_small = len(left) * right.shape.numel() < _FEWEST_CONVOLVED_PRODUCTS
-    if sums.device.type != "cpu" or sums.dtype != torch.float32 or is_small:
+    if sums.device.type != "cpu" or sums.dtype != torch.float32 or is_small or not _has_avx512():
         sums.addmm_(left, right.to(sums.dtype).T)
         return
-    # On AMD processors, torch's 1x1 convolution has twice the speed of its matrix product.
+    # On AMD processors, torch's 1x1 convolution uses AVX-512, and its matrix product does not.
     for part in spans(len(right), _CONVOLVED_ROWS):
         pixels = right[part].to(sums.dtype)[None, None].permute(0, 3, 1, 2)
         sums[:, part] += torch.conv2d(pixels, left[:, :, None, None])[0, :, 0]
+
+
+@cache
+def _has_avx512() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_f", False))
 
 
 def _is_worth_int8(rows: Int8Block) -> bool:

@@ -77,6 +77,7 @@ MIGRATIONS = (
             "spatial_dims": None,
             "keep_depth": "auto",
             "slabs": "auto",
+            "stride": False,
         },
         {
             "pretrained_estimator_": None,
@@ -84,6 +85,7 @@ MIGRATIONS = (
             "outliers_": "compress",
             "keep_depth_": False,
             "slabs_": False,
+            "stride_": False,
             "member_weights_": lambda _: {"random": 1.0},
             **_of_estimator("calibration_"),
         },

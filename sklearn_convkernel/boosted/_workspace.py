@@ -32,6 +32,7 @@ from ._uncertainty import usual_features
 
 # Of more, the few that novelty needs are computed once more.
 _MOST_SKETCHED_ROWS = 16_384
+_LARGE_BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,11 @@ def build(
         features = replace(features, dtype=np.dtype(float), own_dtype=np.dtype(float))
     workers = find_workers(design.settings["n_jobs"])
     plan = _plan(_with_features(job, features, workers.count if workers else 1), design)
-    features, problem = replace(features, int8=plan.int8), problem._replace(is_coarse=plan.int8)
+    features = replace(features, int8=plan.int8)
+    # Each round mends the rounding of those before it.
+    has_large_rounds = settings.schedule.has_rounds and job.batch_size >= _LARGE_BATCH
+    is_coarse = plan.int8 or (has_large_rounds and features.dtype == np.float32)
+    problem = problem._replace(is_coarse=is_coarse)
     if plan.features:
         features = features.keep(features.device if plan.features == "device" else HOST)
     gamma = scale_gamma(design.kernel, features) if design.gamma == "scale" else float(design.gamma)

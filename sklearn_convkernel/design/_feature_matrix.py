@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .._runtime.device import Values, empty, float_dtype, needs_float64, to_tensor, torch_dtype
-from .._runtime.lazy import LazyRows, Samples, rows_per_part
+from .._runtime.lazy import Samples, rows_per_part
 from .._runtime.memory import HOST, band_values, require_memory, spans
 from .._runtime.products import Block, Int8Block
 from .._runtime.progress import Verbose, progress
@@ -123,8 +123,8 @@ class FeatureMatrix:
 
     def passes(self, rows: np.ndarray) -> Iterator[tuple[slice, slice, Block]]:
         step = _ROWS_PER_PASS
-        if isinstance(self.samples, LazyRows) and self.is_computed:
-            # One chunk of lazy samples is computed once for all the blocks of a pass.
+        if self.is_computed:
+            # One part of the samples is read and prepared once for all the blocks of a pass.
             step = min(step, rows_per_part(self.samples))
         parts = spans(len(rows), step)
         for part in progress(parts, "All samples", self.verbose) if parts[1:] else parts:

@@ -16,6 +16,8 @@ _NOISE = 0.15
 # A skip to the output passes noise as well as signal, and a branch that starts level with it only
 # learns to vanish.
 _LAST_BRANCH_GAIN = 10
+# Adam moves each weight by its rate, which would swamp a larger filter of norm 1.
+_MOST_WEIGHTS_AT_NORM_1 = 9216
 
 
 def is_fresh(use: Use) -> bool:
@@ -64,3 +66,4 @@ def pass_the_signal(use: Use, sign: float) -> None:
     patch = [slice(at, at + axis.stride) for at, axis in zip(starts, geometry.axes, strict=True)]
     diagonal = banks[:, :, :, *patch].diagonal(dim1=1, dim2=2)
     diagonal += math.copysign(diagonal[0, ..., 0].numel() ** -0.5, sign)
+    filter_ *= math.sqrt(max(1, filter_.numel() / _MOST_WEIGHTS_AT_NORM_1))

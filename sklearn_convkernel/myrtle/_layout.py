@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 Layout = tuple[int | str, ...]
 
-POOL, BLUR = "pool", "blur"
+POOL, BLUR, STRIDE = "pool", "blur", "stride"
 
 _MYRTLE7: Layout = (1, 2, POOL, 4, 8, POOL, 16, 32)
 LAYOUTS: dict[str, Layout] = {
@@ -25,6 +25,7 @@ class Layer(NamedTuple):
     """A 3x3 convolution and a ReLU on images of a given size, and perhaps a pooling.
 
     POOL adds 2x2 blocks. BLUR is the anti-aliased mean: (1, 3, 3, 1) / 8 on each axis, at stride 2.
+    STRIDE convolves only the even rows and columns, and then blurs.
     """
 
     in_channels: int
@@ -35,8 +36,20 @@ class Layer(NamedTuple):
 
     @property
     def output_sides(self) -> tuple[int, int]:
-        sides = self.height, self.width
-        return (halve(self.height), halve(self.width)) if self.pooling else sides
+        height, width = self.convolved_sides
+        return (halve(height), halve(width)) if self.pooling else (height, width)
+
+    @property
+    def step(self) -> int:
+        return 2 if self.pooling == STRIDE else 1
+
+    @property
+    def convolved_sides(self) -> tuple[int, int]:
+        return math.ceil(self.height / self.step), math.ceil(self.width / self.step)
+
+    @property
+    def is_blurred(self) -> bool:
+        return self.pooling in (BLUR, STRIDE)
 
     @property
     def n_weights(self) -> int:
@@ -44,7 +57,7 @@ class Layer(NamedTuple):
 
     @property
     def flops(self) -> int:
-        return 2 * self.n_weights * self.height * self.width
+        return 2 * self.n_weights * math.prod(self.convolved_sides)
 
 
 def resolve_layout(architecture: Any, sides: Sequence[int], for_small_images: str) -> Layout:
@@ -61,17 +74,18 @@ def resolve_layout(architecture: Any, sides: Sequence[int], for_small_images: st
         return tuple(str(step) if isinstance(step, str) else int(step) for step in architecture)
     raise ValueError(
         f"architecture must be 'auto', {', '.join(map(repr, LAYOUTS))} or a layout such as "
-        f"{LAYOUTS['myrtle5']}: positive channel counts, each followed by at most one 'pool' or "
-        f"'blur'. Got {architecture!r}."
+        f"{LAYOUTS['myrtle5']}: positive channel counts, each followed by at most one 'pool', "
+        f"'blur' or 'stride'. Got {architecture!r}."
     )
 
 
-def anti_aliased_layout(sides: Sequence[int]) -> Layout:
+def anti_aliased_layout(sides: Sequence[int], stride: bool = False) -> Layout:
     """A layout that ends at about eight pixels a side. On larger images it pools early."""
     n_halvings = round(math.log2(max(sides) / 8))
     if n_halvings <= 2:
         return 1, 2, BLUR, 4, BLUR, 8
-    return 1, BLUR, 2, BLUR, *(4, BLUR) * min(n_halvings - 2, _MOST_MIDDLE_LAYERS), 8
+    n_middle = min(n_halvings - 2, _MOST_MIDDLE_LAYERS) - stride
+    return 1, STRIDE if stride else BLUR, 2, BLUR, *(4, BLUR) * n_middle, 8
 
 
 def trace_layers(layout: Layout, channels: int, height: int, width: int) -> list[Layer]:
@@ -83,7 +97,7 @@ def trace_layers(layout: Layout, channels: int, height: int, width: int) -> list
             channels = step
         else:
             layers[-1] = layers[-1]._replace(pooling=step)
-            height, width = halve(height), halve(width)
+            height, width = layers[-1].output_sides
     return layers
 
 
@@ -97,6 +111,6 @@ def _is_layout(steps: Sequence[Any]) -> bool:
         return isinstance(step, Integral) and int(step) > 0
 
     return len(steps) > 0 and all(
-        is_width(step) or (step in (POOL, BLUR) and is_width(previous))
+        is_width(step) or (step in (POOL, BLUR, STRIDE) and is_width(previous))
         for previous, step in zip([None, *steps], steps, strict=False)
     )

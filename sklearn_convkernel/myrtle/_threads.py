@@ -1,14 +1,12 @@
 """Spreading the tasks of a fused CPU kernel over threads."""
 
-import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from threading import local
 from typing import Any
 
 import numpy as np
 
+from .._runtime.threads import thread_pool
 from .._runtime.vectors import aligned_zeros
 
 _MOST_KEPT_VALUES = 2**21
@@ -34,10 +32,4 @@ def map_with_arenas(
             store.key, store.arena = (layout, arena_size), aligned_zeros(arena_size)
         return run(task, store.arena)
 
-    return _pool(os.getpid(), n_threads).map(with_arena, tasks)
-
-
-@lru_cache(maxsize=2)
-def _pool(process: int, n_threads: int) -> ThreadPoolExecutor:
-    """Starting threads takes as long as a small task. A forked process needs its own."""
-    return ThreadPoolExecutor(n_threads, "sklearn-convkernel")
+    return thread_pool(n_threads).map(with_arena, tasks)

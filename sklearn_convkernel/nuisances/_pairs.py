@@ -3,18 +3,21 @@
 import math
 import zlib
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from .._pixels.axes import Axes
 from .._pixels.channels import find_channel_axes, measure_channels, sample_images, some_slices
+from .._runtime.threads import thread_pool
 from ..design._augment import Augmenter
 from ._kinds import KINDS
 
 _PAIRS_OF_A_FUNCTION = 128
 _IMAGES_TO_MEASURE = 128
+_SMALL_IMAGE = 2**13
 # With fewer training images than this, the pairs get fewer in proportion.
 _IMAGES_FOR_ALL_PAIRS = 160
 
@@ -74,6 +77,8 @@ class Pairs:
         draws = np.arange(len(self))[pairs] - self.kind_of.searchsorted(kind_of)
         is_missing = np.isnan(images)
         np.copyto(images, self._levels[0], "unsafe", is_missing)
+        # Small images would only take turns with the interpreter's lock.
+        mapper = thread_pool(torch.get_num_threads()).map if images[0].size > _SMALL_IMAGE else map
         for index in np.unique(kind_of):
             kind, seed, own = self.kinds[index], self.seeds[index], kind_of == index
             if callable(kind):
@@ -82,19 +87,20 @@ class Pairs:
                 )
                 images[own] = change(images[own], draws[own], 0)
                 continue
-            for row in np.flatnonzero(own):
-                images[row] += self._difference(images[row], kind, [seed, draws[row]])
+            rows = np.flatnonzero(own)
+            jobs = [images[row] for row in rows], [[seed, draws[row]] for row in rows]
+            list(mapper(partial(self._change, kind), *jobs))
         # An image without any pixel has been reported already.
         images[is_missing & ~is_missing.all(axis=(*range(1, images.ndim),), keepdims=True)] = np.nan
         return samples
 
-    def _difference(self, image: np.ndarray, kind: str, seed: list[int]) -> np.ndarray:
-        """Outliers and constant channels stay as they are, and the result saturates."""
+    def _change(self, kind: str, image: np.ndarray, seed: list[int]) -> None:
+        """In place. Outliers and constant channels stay as they are, and the result saturates."""
         _, scale, black, top = self._levels
         white = np.where(top > black, top - black, scale) / scale
-        usual = (image.clip(black, top).astype(float) - black) / scale
+        usual = (image.astype(float, order="C").clip(black, top) - black) / scale
         changed = KINDS[kind].change(usual, white, np.random.RandomState(seed))
-        return (changed.clip(0, white) - usual) * scale * (top > black)
+        image += (changed.clip(0, white) - usual) * (scale * (top > black))
 
     @cached_property
     def _levels(self) -> tuple[np.ndarray, ...]:

@@ -38,6 +38,8 @@ _WINDOWS = [("mean", "quadrants", "max"), ("mean", "quadrants"), ("mean", "max")
 # some thousands of images on, and makes predicting slower.
 _GAMMA = 0.25
 _FEWEST_IMAGES_FOR_RBF = 8000
+# On smaller images, a stride costs as much accuracy as fewer networks do.
+_LEAST_SIDE_FOR_STRIDE = 112
 _N_FOLDS = 5
 # What a member knows of the samples and the labels, as if it had read them itself.
 _SHARED = "n_features_in_", "input_shape_", "classes_", "multilabel_dtype_", "target_shape_"
@@ -53,6 +55,7 @@ class BaseConvKernel(Learner):
     windows: str | Sequence[str] = "auto"
     whiten: bool | str = "auto"
     outliers: str = "auto"
+    stride: bool | str = "auto"
     kernel: str = "auto"
     spatial_dims: int | None = None
     keep_depth: bool | str = "auto"
@@ -151,7 +154,7 @@ class BaseConvKernel(Learner):
     def _check_parameters(self) -> None:
         check_number("effort", self.effort)
         check_choice("invariance", self.invariance, ("auto", *INVARIANCES))
-        for name in ("whiten", "keep_depth", "slabs"):
+        for name in ("whiten", "stride", "keep_depth", "slabs"):
             check_choice(name, getattr(self, name), ("auto", True, False))
         check_choice("outliers", self.outliers, ("auto", *OUTLIERS))
         check_nuisances(self.nuisances)
@@ -164,11 +167,13 @@ class BaseConvKernel(Learner):
         (height, width), has_depth = planes.shape[-2:], planes.ndim == 5 and planes.shape[2] > 1
         axes = scaled_axes(planes, None) if planes.ndim == 4 else (0,)
         is_signal = min(height, width) == 1 or axes != (0,)
+        is_large = planes.ndim == 4 and min(height, width) >= _LEAST_SIDE_FOR_STRIDE
         has_outliers = measure_channels(some_slices(planes), axes).share_with_outliers.any()
         options: dict[str, list[Any]] = {
             "keep_depth": [False, True] if has_depth else [False],
             "slabs": [False, True] if has_depth else [False],
             "outliers": [*OUTLIERS] if height * width > 1 and has_outliers else ["compress"],
+            "stride": [False, True] if is_large else [False],
             "invariance": [None] if is_signal else [*INVARIANCES],
             "windows": _WINDOWS if height * width > 1 else [("mean",)],
             "whiten": [True, False] if height * width > 1 else [False],

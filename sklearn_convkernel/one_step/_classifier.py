@@ -45,6 +45,9 @@ class ConvKernelClassifier(Classification, BaseConvKernel):
     outliers : {"auto", "compress", "keep"}, default="auto"
         Whether values far outside a channel's usual range are faults, as hot pixels are, or signal,
         as the flux of a star is.
+    stride : bool or "auto", default="auto"
+        Whether the first layer skips every other row and column of large images, which saves two
+        thirds of the networks' time and can miss small marks. "auto" tries it from 112 pixels on.
     kernel : {"auto", "linear", "rbf"}, default="auto"
         The kernel on the features. "rbf" is close to an exponential of their cosine. It makes the
         model keep its training images, and "auto" takes it from 8,000 images on.
@@ -97,13 +100,13 @@ class ConvKernelClassifier(Classification, BaseConvKernel):
         The invariance that was used.
     windows_ : tuple of str
         The windows that were used.
-    whiten_, keep_depth_, slabs_ : bool
-        Whether the images are whitened, whether depth matters, and whether volumes are cut.
+    whiten_, stride_, keep_depth_, slabs_ : bool
+        What was chosen for those parameters.
     outliers_, kernel_ : str
         The treatment of outliers and the kernel that were used.
     pilot_scores_ : list of dict
-        Each candidate that the pilot tried: its "invariance", "windows", "whiten", "outliers",
-        "keep_depth" and "slabs", and as its "score" the leave-one-out R^2 of the coded classes.
+        Each candidate that the pilot tried, by the names of the parameters. Its "score" is
+        the leave-one-out R^2 of the coded classes.
     estimator_, pretrained_estimator_ : BoostedExpmKernelClassifier or None
         The members on the random and on the pretrained networks, with their steps as `preprocess_`
         and `features_`. One that adds nothing to the other is None.

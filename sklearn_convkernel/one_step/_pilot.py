@@ -20,20 +20,30 @@ from ..volumes._features import DEPTH
 from ._recipes import Choice, ImageRecipe
 
 # The depth of a small object shows only in slabs, so those two are tried together.
-_STAGES = (("keep_depth", "slabs"), ("outliers",), ("invariance",), ("windows",), ("whiten",))
-_MOST_PILOT_IMAGES = 768
+_STAGES = (
+    ("keep_depth", "slabs"),
+    ("outliers",),
+    ("stride",),
+    ("invariance",),
+    ("windows",),
+    ("whiten",),
+)
+# A quarter of the images, between these numbers.
+_PILOT_IMAGES = 512, 768
 # Eight views and the maximum both need many networks, so the pilot underrates each by about this
 # much R^2.
 _ALLOWANCE = 0.005
 # Objects that happen to lie at one depth are a little easier to tell there. To count, depth must
 # add this much R^2.
 _LEAST_GAIN_OF_DEPTH = 0.1
+# A stride saves two thirds of the time. Fewer networks would lose more R^2 than this for that.
+_WORTH_OF_STRIDE = 0.03
 # The R^2 that one of several targets may lose to the others.
 _MOST_TARGET_LOSS = 0.05
 
 
 def pilot_sample(data: TrainingSet, seed: int) -> TrainingSet:
-    return data.subset(data.sample_rows(_MOST_PILOT_IMAGES, seed))
+    return data.subset(data.sample_rows(int(np.clip(len(data) // 4, *_PILOT_IMAGES)), seed))
 
 
 @dataclass
@@ -107,7 +117,8 @@ class Pilot:
 
 def _allowance(choice: Choice) -> float:
     n_underrated = (choice.invariance == "dihedral") + ("max" in choice.windows)
-    return _ALLOWANCE * n_underrated - _LEAST_GAIN_OF_DEPTH * choice.keep_depth
+    others = _WORTH_OF_STRIDE * choice.stride - _LEAST_GAIN_OF_DEPTH * choice.keep_depth
+    return _ALLOWANCE * n_underrated + others
 
 
 def _gram(rows: torch.Tensor) -> torch.Tensor:

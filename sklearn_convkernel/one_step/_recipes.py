@@ -37,6 +37,7 @@ class Choice(NamedTuple):
     outliers: str
     keep_depth: bool = False
     slabs: bool = False
+    stride: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,11 @@ class ImageRecipe:
         return ZCATransformer(outliers=choice.outliers, **self.layout) if choice.whiten else None
 
     def features(self, choice: Choice, is_pilot: bool = False) -> Any:
-        return self._networks(choice, is_pilot, count_views(choice.invariance)).set_params(
-            **self.layout
-        )
+        networks = self._networks(choice, is_pilot, count_views(choice.invariance))
+        if choice.stride:
+            layout = anti_aliased_layout(self.axes.planes_shape[-2:], stride=True)
+            networks.set_params(architecture=layout, filters="adapted")
+        return networks.set_params(**self.layout)
 
     def around(self, step: Any, choice: Choice) -> Any:
         """A step for images, as one for these samples."""

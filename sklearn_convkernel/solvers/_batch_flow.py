@@ -46,7 +46,7 @@ class BatchFlow:
     """The flow of the weighted squared loss on a batch, with an intercept that is not penalised.
 
     `gram` may be singular. Its dtype says how much rounding noise it carries. The flow is computed
-    in float64, or its series in float32 if the kernel `is_coarse`, as that of int8 features is.
+    in float64, or its series in float32 if it `is_coarse`, as with int8 features.
     """
 
     def __init__(

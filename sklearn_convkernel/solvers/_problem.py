@@ -24,7 +24,7 @@ class Problem(NamedTuple):
     """Targets of shape (rows, outputs) and a weight per row, in float64.
 
     A task is what gets its own flow time and rounds: each target, or all the classes together.
-    The kernel `is_coarse` if it is that of int8 features.
+    It `is_coarse` if float32 will do for its solves.
     """
 
     targets: torch.Tensor

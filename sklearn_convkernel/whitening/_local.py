@@ -70,7 +70,7 @@ class LocalWhitening(NamedTuple):
                 images.narrow(axis, at, radius).flip(axis) for at in (0, side - radius)
             )
             images = torch.cat([before, images, after], axis)
-        return conv2d(images, self.taps)
+        return conv2d(images.contiguous(memory_format=torch.channels_last), self.taps)
 
     def undo(self, images: torch.Tensor) -> torch.Tensor:
         """On the host."""

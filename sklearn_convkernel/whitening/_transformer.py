@@ -15,7 +15,7 @@ from .._pixels.channels_mixin import ChannelsMixin
 from .._pixels.one_image import warn_if_one_image
 from .._pixels.pixel_checks import warn_of_outliers
 from .._runtime.device import float_dtype, resolve_device, to_numpy, to_tensor
-from .._runtime.memory import HOST, TILE_VALUES, require_memory, spans
+from .._runtime.memory import HOST, band_values, require_memory, spans
 from .._runtime.precision import full_precision
 from .._runtime.progress import Verbose, progress
 from .._sklearn.estimator import ArrayTransformer, all_or_nothing, public, refuse_data_frames
@@ -371,17 +371,19 @@ class ZCATransformer(OneToOneFeatureMixin, ChannelsMixin, ArrayTransformer):
                 self.normalize_,
             )
 
-        tiles = spans(len(source), max(fewest_rows, TILE_VALUES // self.n_features_in_))
+        tiles = spans(len(source), max(fewest_rows, band_values(device) // self.n_features_in_))
         with full_precision(device):
             for tile in progress(tiles, "Applying ZCA", self.verbose):
-                values = to_tensor(source[tile], device, exact)
+                values = to_tensor(source[tile], device, exact).contiguous()
                 if inverse:
                     values = whitening.undo(values)
                     values = channels.unscale(values) if self.scale_channels_ else values
                 else:
                     values = channels.prepare(values, self.scale_channels_) if channels else values
                     values = whitening.apply(values)
-                if not values.abs().max() <= np.finfo(dtype).max:
+                if not all(
+                    at.abs() <= np.finfo(dtype).max for at in (values.amin(), values.amax())
+                ):
                     raise ValueError(f"The result overflows {dtype}. Scale X as it was in fit.")
-                target[tile] = to_numpy(values)
+                torch.from_numpy(target[tile]).copy_(values)
         return result

@@ -58,7 +58,9 @@ def test_fused_equals_torch_on_random_layouts(seed):
     rng = np.random.default_rng(seed)
     layout = []
     for width in rng.integers(1, 10, size=rng.integers(1, 5)):
-        layout += [width, str(rng.choice(["pool", "blur"]))] if rng.random() < 0.6 else [width]
+        layout += (
+            [width, str(rng.choice(["pool", "blur", "stride"]))] if rng.random() < 0.6 else [width]
+        )
     images = rng.standard_normal((rng.integers(1, 36), *rng.integers(1, [5, 14, 14])))
     invariance = rng.choice([None, "flip", "dihedral"])
     assert_backends_agree(
@@ -72,9 +74,9 @@ def test_fused_equals_torch_on_random_layouts(seed):
 
 def threads_used(**settings):
     """The sizes of the thread pools that a transform uses: none, unless it is fused."""
-    sizes, pool = set(), _threads._pool
+    sizes, pool = set(), _threads.thread_pool
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_threads, "_pool", lambda *key: sizes.add(key[1]) or pool(*key))
+        patch.setattr(_threads, "thread_pool", lambda size: sizes.add(size) or pool(size))
         MyrtleRandomFeatures(device="cpu", **settings).fit_transform(np.ones((2, 4, 4)))
     return sizes
 

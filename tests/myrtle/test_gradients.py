@@ -5,10 +5,9 @@ import torch
 from sklearn_convkernel.myrtle._layout import trace_layers
 from sklearn_convkernel.myrtle.features import _cpu_networks, _torch_networks
 from sklearn_convkernel.myrtle.features._windows import Windows
-from tests.references import relative_error
 
 pytestmark = pytest.mark.xdist_group("gradients")
-STEPS = [(1,), (2,), (5,), (1, "pool"), (3, "pool"), (1, "blur"), (4, "blur")]
+STEPS = [(1,), (2,), (5,), (1, "pool"), (3, "pool"), (1, "blur"), (4, "blur"), (2, "stride")]
 WINDOWS = [("mean",), ("max",), ("mean", "quadrants", "max")]
 
 
@@ -33,12 +32,10 @@ def test_fused_outputs_and_gradients_are_those_of_autograd(seed, n_images, n_net
     weights = ([stack.float() for stack in part] if part else None for part in (filters, offsets))
     arguments = images.detach().float(), *weights, layers, windows
     for backend in (_cpu_networks, _torch_networks):
-        assert (
-            relative_error(backend.run_networks(*arguments).numpy(), outputs.detach().numpy())
-            < 1e-5
-        )
+        assert (backend.run_networks(*arguments) - outputs).norm() <= 1e-5 * outputs.norm()
         actual = backend.run_backward(*arguments, gradients.float())
-        assert relative_error(actual.numpy(), expected.numpy()) < 1e-4
+        # A single network may be dead, with a gradient of zero.
+        assert (actual - expected).norm() <= 1e-4 * expected.norm()
 
 
 def test_pixels_that_tie_for_the_maximum_share_its_gradient():

@@ -161,6 +161,20 @@ def test_a_small_mark_in_large_images_keeps_the_maximum(rng):
     assert recipe.features(Choice(None, ("max",), True, "compress"), True).n_components >= 16 * 8
 
 
+@pytest.mark.parametrize("size", [2, 64])
+def test_the_pilot_takes_a_stride_unless_that_would_miss_a_small_mark(rng, size):
+    X, y = rng.standard_normal((100, 112, 112)).astype(np.float32), np.arange(100) % 2
+    for image, (row, column) in zip(X[1::2], rng.integers(4, 44, (50, 2)), strict=True):
+        image[row : row + size, column : column + size] += 6
+    settings = {"invariance": None, "windows": ("mean", "max"), "whiten": False, "nuisances": None}
+    model = ConvKernelClassifier(effort=0.2, random_state=0, **settings).fit(X[:60], y[:60])
+    assert model.stride_ == ("stride" in model.estimator_.features_.layout_) == (size > 2)
+    assert model.score(X[60:], y[60:]) > 0.9
+    scores = model.to_torch()(torch.from_numpy(X[:2])).detach()
+    np.testing.assert_allclose(scores, model.decision_function(X[:2]), atol=1e-4)
+    assert model.explain(X[1:2])[0, :108, :108].sum() > 0
+
+
 @pytest.mark.parametrize("n_common", [1, 3])
 def test_a_rare_class_that_can_be_told_apart_is_found(rng, n_common):
     y = np.where(rng.random(1200) < 0.03, n_common, rng.integers(n_common, size=1200))

@@ -52,6 +52,12 @@ def cases():
         ("zca-normalized", ZCATransformer(n_components=5, normalize=True), images, None),
         ("features", features, images, None),
         ("features-capped", capped, images, None),
+        (
+            "features-strided",
+            MyrtleRandomFeatures((2, "stride", 4), n_components=8, random_state=0),
+            images,
+            None,
+        ),
         ("kernel", MyrtleKernel(activation="relu", invariance="flip"), images, None),
         ("classifier-primal", BoostedExpmKernelClassifier(**nested), images, labels),
         ("classifier-dual", BoostedExpmKernelClassifier(kernel="rbf", **nested), images, labels),

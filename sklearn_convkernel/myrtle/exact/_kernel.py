@@ -15,7 +15,7 @@ from ..._runtime.progress import Verbose
 from ..._sklearn.estimator import all_or_nothing, public
 from ..._sklearn.parameters import check_choice
 from .._base import BaseMyrtle
-from .._layout import BLUR, resolve_layout
+from .._layout import BLUR, STRIDE, resolve_layout
 from ._gram import USE_FEATURES, Gram
 from ._operands import ACTIVATIONS, stage_depths
 from ._pairs import KernelSettings
@@ -166,8 +166,8 @@ class MyrtleKernel(BaseMyrtle):
         check_choice("final_activation", self.final_activation, (True, False))
         samples, images = self._fit_images(X, y)
         self.layout_ = resolve_layout(self.architecture, images.shape[2:], "myrtle10")
-        if BLUR in self.layout_:
-            raise ValueError("The exact kernel has no 'blur'. Use 'pool' in the architecture.")
+        if {BLUR, STRIDE} & {*self.layout_}:
+            raise ValueError("The exact kernel's architecture takes 'pool', and no other pooling.")
         self.activation_, self.final_activation_ = self.activation, self.final_activation
         self.n_features_out_ = len(samples)
         self._gram().require_room(self.image_shape_)

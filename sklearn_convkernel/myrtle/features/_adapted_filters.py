@@ -123,7 +123,7 @@ def _random_patches(
 def _random_crops(
     images: torch.Tensor, layers: Sequence[Layer], random: np.random.RandomState
 ) -> torch.Tensor:
-    n_halvings = sum(layer.pooling is not None for layer in layers[:-1])
+    n_halvings = sum(layer.step * bool(layer.pooling) for layer in layers[:-1])
     height, width = (min(side, max(_LEAST_CROP_SIDE, 4 << n_halvings)) for side in images.shape[2:])
     crops = []
     for image in random.permutation(len(images))[: max(_N_CROPS, _N_PATCHES // (height * width))]:

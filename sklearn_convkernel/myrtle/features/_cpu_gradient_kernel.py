@@ -41,16 +41,16 @@ def _forward(
     """One layer of the networks `own` (first, count). Without pooling, `kept` is `target`."""
     c_out, first_out = layer.c_out * own[1], layer.c_out * own[0]
     bank = layer.start + first_out * layer.c_in * 9, layer.offsets + first_out, layer.c_in, c_out
-    for y in range(0, source.height, TILE_ROWS):
-        rows = start + y * source.pitch, source.pitch, source.area
-        shape = source.height - y, source.width
+    for y in range(0, kept.height, TILE_ROWS):
+        rows = start + layer.step * y * source.pitch, source.pitch, source.area
+        shape = kept.height - y, kept.width
         to = kept.start + (y + 1) * kept.pitch + 1, kept.pitch, kept.area
-        run_strip(arena, weights, rows, to, bank, shape, False)
+        run_strip(arena, weights, rows, to, bank, shape, False, layer.step)
         if layer.blurred:
             add_blurred(arena, to, target, c_out, y // 2)
         elif layer.pooled:
             to = target.start + (y // 2 + 1) * target.pitch + 1, target.pitch, target.area
-            run_strip(arena, weights, rows, to, bank, shape, True)
+            run_strip(arena, weights, rows, to, bank, shape, True, layer.step)
 
 
 @_inner
@@ -113,6 +113,17 @@ def _undo_pooling_and_relu(arena: Any, kept: Any, pooled: Any, layer: Any, n_cha
 
 
 @_inner
+def _undo_stride(arena: Any, kept: Any, spread: Any, layer: Any, n_channels: int) -> None:
+    """The odd rows and columns of `spread` stay zero. Without a stride it is `kept`."""
+    for channel in range(n_channels * (layer.step > 1)):
+        for y in range(kept.height):
+            at = kept.start + channel * kept.area + (y + 1) * kept.pitch + 1
+            to = spread.start + channel * spread.area + (2 * y + 1) * spread.pitch + 1
+            for x in range(kept.width):
+                store(arena, (to + 2 * x) * LANES, load(arena, (at + x) * LANES))
+
+
+@_inner
 def _backward(arena: Any, weights: Any, kept: Any, target: Any, to: int, bank: Any) -> None:
     for y in range(0, kept.height, TILE_ROWS):
         rows, shape = (
@@ -142,10 +153,10 @@ def run_lanes_backward(
 ) -> None:
     """Add to `result` (channels, rows, pitch, lane), for `gradients` (network, window, c, lane).
 
-    The networks are whole steps. `planes` has three rows: each layer's input and the last output,
-    their gradients, and the layers' kept activations. `transposed` has zeros for offsets.
+    The networks are whole steps. `planes` is a `gradient_plane_table`.
+    `transposed` has zeros for offsets.
     """
-    values, slopes, kept = planes[0], planes[1], planes[2]
+    values, slopes, kept, spread = planes[0], planes[1], planes[2], planes[3]
     n_layers, width, zeros = len(filters), filters[0].c_out, filters[0].offsets
     load_images(images, arena, values[0])
     for first in range(first_network, end_network, NETWORKS_PER_STEP):
@@ -181,6 +192,7 @@ def run_lanes_backward(
             for depth in range(n_layers - 1, 0, -1):
                 layer = filters[depth]
                 _undo_pooling_and_relu(arena, kept[depth], slopes[depth + 1], layer, layer.c_out)
+                _undo_stride(arena, kept[depth], spread[depth], layer, layer.c_out)
                 bank = (
                     layer.start + network * layer.c_out * layer.c_in * 9,
                     zeros,
@@ -188,10 +200,11 @@ def run_lanes_backward(
                     layer.c_in,
                 )
                 to = slopes[depth].start + shift * (depth == 1)
-                _backward(arena, transposed, kept[depth], slopes[depth], to, bank)
+                _backward(arena, transposed, spread[depth], slopes[depth], to, bank)
         layer, n_channels = filters[0], NETWORKS_PER_STEP * width
         _undo_pooling_and_relu(arena, kept[0], slopes[1], layer, n_channels)
+        _undo_stride(arena, kept[0], spread[0], layer, n_channels)
         bank = layer.start + first * width * layer.c_in * 9, zeros, n_channels, layer.c_in
-        _backward(arena, transposed, kept[0], slopes[0], slopes[0].start, bank)
+        _backward(arena, transposed, spread[0], slopes[0], slopes[0].start, bank)
         for at in range(0, result.size, LANES):
             store(result, at, load(result, at) + load(arena, slopes[0].start * LANES + at))

@@ -45,9 +45,8 @@ NETWORKS_PER_STEP = 4
 PLANES = np.dtype([(name, np.intp) for name in ("start", "pitch", "area", "height", "width")])
 # A layer in the flat array of weights: filters (network, c_out, c_in, 3, 3) from `start`, and
 # offsets (network, c_out) from `offsets`.
-FILTERS = np.dtype(
-    [(name, np.intp) for name in ("start", "offsets", "c_in", "c_out", "pooled", "blurred")]
-)
+_FIELDS = "start", "offsets", "c_in", "c_out", "pooled", "blurred", "step"
+FILTERS = np.dtype([(name, np.intp) for name in _FIELDS])
 
 # Sums for pixels past the image's edge start at -inf, and the ReLU makes them the border's zeros.
 _FIRST_SUMS = np.repeat(np.array([0, -np.inf], np.float32), TILE_COLUMNS)
@@ -84,7 +83,7 @@ class _Instructions:
         return self.builder.select(is_above, value, LLVM_VECTOR(None))
 
 
-def _make_tile(n_channels: int, n_columns: int, pooled: bool, floor: float) -> Any:
+def _make_tile(n_channels: int, n_columns: int, pooled: bool, floor: float, step: int) -> Any:
     """Convolution, ReLU and pooling of a few pixels and output channels, all in registers."""
     pixels = list(product(range(TILE_ROWS), range(n_columns)))
 
@@ -126,7 +125,8 @@ def _make_tile(n_channels: int, n_columns: int, pooled: bool, floor: float) -> A
             for dy, dx, out in product(range(3), range(3), range(n_channels)):
                 weight = read_weight(do.offset(do.offset(banks[out], loop.index, 9), 3 * dy + dx))
                 for y, x in pixels:
-                    pixel = do.load(do.offset(do.offset(plane, y + dy, source_pitch), x + dx))
+                    row = do.offset(plane, step * y + dy, source_pitch)
+                    pixel = do.load(do.offset(row, step * x + dx))
                     do.multiply_add(weight, pixel, sums[out, y, x])
 
         for out, channel in enumerate(channels):
@@ -155,10 +155,12 @@ def _make_tile(n_channels: int, n_columns: int, pooled: bool, floor: float) -> A
     return tile
 
 
-def make_strip(n_channels: int, pooled: bool, floor: float = 0.0) -> Callable[..., None]:
+def make_strip(
+    n_channels: int, pooled: bool, floor: float = 0.0, step: int = 1
+) -> Callable[..., None]:
     """Two rows of a layer, in tiles of `n_channels` output channels. A `floor` of 0 is the ReLU."""
     n_columns = _SUMS // (TILE_ROWS * n_channels)
-    tile = _make_tile(n_channels, n_columns, pooled, floor)
+    tile = _make_tile(n_channels, n_columns, pooled, floor, step)
     shrink = 2 if pooled else 1
 
     @numba.njit(no_cpython_wrapper=True, _nrt=False)
@@ -175,7 +177,7 @@ def make_strip(n_channels: int, pooled: bool, floor: float = 0.0) -> Callable[..
                     arena,
                     weights,
                     _FIRST_SUMS,
-                    (source_start + x, source_pitch, source_area),
+                    (source_start + step * x, source_pitch, source_area),
                     (target_start + x // shrink + out * target_area, target_pitch, target_area),
                     (filters_start + out * c_in * 9, offsets_start + out, c_in, c_out - out - 1),
                     edges,
@@ -187,6 +189,7 @@ def make_strip(n_channels: int, pooled: bool, floor: float = 0.0) -> Callable[..
 NARROW, WIDE = _SUMS // 8, _SUMS // 4
 _narrow, _narrow_pooled = make_strip(NARROW, False), make_strip(NARROW, True)
 _wide, _wide_pooled = make_strip(WIDE, False), make_strip(WIDE, True)
+_strided = make_strip(WIDE, False, step=2)
 
 
 @numba.njit(no_cpython_wrapper=True, _nrt=False)
@@ -198,26 +201,27 @@ def _convolve(
     first, count = networks
     c_out, first_out = layer.c_out * count, layer.c_out * first
     bank = layer.start + first_out * layer.c_in * 9, layer.offsets + first_out, layer.c_in, c_out
-    for y in range(0, source.height, TILE_ROWS):
-        rows, shape = (
-            (start + y * source.pitch, source.pitch, source.area),
-            (source.height - y, source.width),
-        )
+    height, width = -(-source.height // layer.step), -(-source.width // layer.step)
+    for y in range(0, height, TILE_ROWS):
+        rows = start + layer.step * y * source.pitch, source.pitch, source.area
         if layer.blurred:
             to = scratch.start, scratch.pitch, scratch.area
         else:
             row = y // 2 if layer.pooled else y
             to = target.start + (row + 1) * target.pitch + 1, target.pitch, target.area
-        run_strip(arena, weights, rows, to, bank, shape, layer.pooled)
+        run_strip(arena, weights, rows, to, bank, (height - y, width), layer.pooled, layer.step)
         if layer.blurred:
             add_blurred(arena, to, target, c_out, y // 2)
 
 
 @numba.njit(no_cpython_wrapper=True, _nrt=False, inline="always")
 def run_strip(
-    arena: Any, weights: Any, rows: Any, to: Any, bank: Any, shape: Any, pooled: Any
+    arena: Any, weights: Any, rows: Any, to: Any, bank: Any, shape: Any, pooled: Any, step: int
 ) -> None:
-    if bank[3] <= NARROW:
+    if step > 1:
+        # Tiles past the edge read on into the next planes, and their sums are masked.
+        _strided(arena, weights, rows, to, bank, shape)
+    elif bank[3] <= NARROW:
         if pooled:
             _narrow_pooled(arena, weights, rows, to, bank, shape)
         else:

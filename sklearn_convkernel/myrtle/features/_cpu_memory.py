@@ -9,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._runtime.device import to_numpy
 from ..._runtime.vectors import LANES, aligned_zeros, round_up
-from .._layout import BLUR, POOL, Layer
+from .._layout import POOL, Layer
 from ._cpu_kernel import FILTERS, NETWORKS_PER_STEP, PLANES, TILE_COLUMNS, TILE_ROWS
 
 # Packed weights live as long as their filters, which a fitted transformer keeps between calls.
@@ -55,7 +55,7 @@ def packed_weights(
 def filter_table(layers: tuple[Layer, ...], n_networks: int) -> np.ndarray:
     rows, start, offsets = [], 0, n_networks * sum(layer.n_weights for layer in layers)
     for layer in layers:
-        pooling = layer.pooling == POOL, layer.pooling == BLUR
+        pooling = layer.pooling == POOL, layer.is_blurred, layer.step
         rows.append((start, offsets, layer.in_channels, layer.out_channels, *pooling))
         start += n_networks * layer.n_weights
         offsets += n_networks * layer.out_channels
@@ -71,14 +71,18 @@ def plane_table(layers: tuple[Layer, ...]) -> tuple[np.ndarray, int]:
 
 @lru_cache(maxsize=32)
 def gradient_plane_table(layers: tuple[Layer, ...]) -> tuple[np.ndarray, int]:
-    """Three rows: the image and the outputs, their gradients, and the unpooled activations."""
+    """Rows: the image and outputs, their gradients, the unpooled activations, those unstrided."""
     shapes = _shapes(layers)
-    kept = [(shape[0], at.height, at.width) for shape, at in zip(shapes[1:], layers, strict=True)]
-    table, length = _place([*shapes, *shapes, *kept, (0, 0, 0)])
-    table = table.reshape(3, -1)
+    pairs = [*zip((shape[0] for shape in shapes[1:]), layers, strict=True)]
+    kept = [(count, *at.convolved_sides) for count, at in pairs]
+    spread = [(count * (at.step > 1), at.height, at.width) for count, at in pairs]
+    table, length = _place([*shapes, *shapes, *kept, (0, 0, 0), *spread, (0, 0, 0)])
+    table = table.reshape(4, -1)
     for depth, layer in enumerate(layers):
         if not layer.pooling:
             table[2, depth] = table[0, depth + 1]
+        if layer.step == 1:
+            table[3, depth] = table[2, depth]
     return table, length
 
 

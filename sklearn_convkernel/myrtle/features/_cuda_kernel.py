@@ -18,8 +18,9 @@ def convolve(
     target: tl.tensor,
     c_out: tl.tensor,
     C_IN: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    IN_HEIGHT: tl.constexpr,
+    IN_WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
     POOLED: tl.constexpr,
     BLURRED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -30,6 +31,8 @@ def convolve(
 
     ROWS is even, and OUTPUTS divides `c_out`. A blurred strip needs one more row on each side.
     """
+    HEIGHT: tl.constexpr = (IN_HEIGHT + STEP - 1) // STEP
+    WIDTH: tl.constexpr = (IN_WIDTH + STEP - 1) // STEP
     STRIPS: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
     HALVES: tl.constexpr = (WIDTH + 1) // 2
     top = tl.program_id(0) % STRIPS * ROWS
@@ -37,7 +40,7 @@ def convolve(
     stack = tl.program_id(2) * tl.num_programs(1) + network
     first_output = tl.program_id(0) // STRIPS * OUTPUTS
     images = tl.arange(0, IMAGES)
-    source += stack * (C_IN * HEIGHT * WIDTH * IMAGES) + images
+    source += stack * (C_IN * IN_HEIGHT * IN_WIDTH * IMAGES) + images
     filters += (network * c_out + first_output) * (C_IN * 9)
     offsets += network * c_out + first_output
     OUT_HEIGHT: tl.constexpr = (HEIGHT + 1) // 2 if POOLED or BLURRED else HEIGHT
@@ -54,11 +57,12 @@ def convolve(
             source,
             filters,
             offsets,
-            top - (TALL - ROWS) // 2,
-            2 * half,
+            STEP * (top - (TALL - ROWS) // 2),
+            STEP * 2 * half,
             C_IN,
-            HEIGHT,
-            WIDTH,
+            IN_HEIGHT,
+            IN_WIDTH,
+            STEP,
             TALL,
             OUTPUTS,
             IMAGES,
@@ -105,6 +109,7 @@ def _rectified(
     C_IN: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     IMAGES: tl.constexpr,
@@ -117,8 +122,8 @@ def _rectified(
     for channel in range(C_IN):
         plane = window + channel * (HEIGHT * WIDTH * IMAGES)
         pixels = ()
-        for y in tl.static_range(ROWS + 2):
-            for x in tl.static_range(4):
+        for y in tl.static_range(STEP * (ROWS - 1) + 3):
+            for x in tl.static_range(STEP + 3):
                 inside = (top + y > 0) & (top + y <= HEIGHT) & (left + x > 0) & (left + x <= WIDTH)
                 pixels += (tl.load(plane + (y * WIDTH + x) * IMAGES, inside, 0.0),)
         updated = ()
@@ -129,13 +134,16 @@ def _rectified(
             for at in tl.static_range(2 * ROWS):
                 total = sums[output * 2 * ROWS + at]  # type: ignore[var-annotated]
                 for tap in tl.static_range(9):
-                    total += taps[tap] * pixels[(at // 2 + tap // 3) * 4 + at % 2 + tap % 3]
+                    total += (
+                        taps[tap]
+                        * pixels[(at // 2 * STEP + tap // 3) * (STEP + 3) + at % 2 * STEP + tap % 3]
+                    )
                 updated += (total,)
         sums = updated
     values = ()
     for at in tl.static_range(OUTPUTS * ROWS * 2):
-        row = top + at // 2 % ROWS
-        exists = (row >= 0) & (row < HEIGHT) & (left + at % 2 < WIDTH)
+        row = top + at // 2 % ROWS * STEP
+        exists = (row >= 0) & (row < HEIGHT) & (left + at % 2 * STEP < WIDTH)
         values += (tl.where(exists, tl.maximum(sums[at], 0.0), 0.0),)
     return values
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from ..._runtime.device import upload
 from ..._runtime.memory import gpu_tile_bytes, spans
 from .._backends import guarded
-from .._layout import BLUR, POOL, Layer
+from .._layout import BLUR, POOL, STRIDE, Layer
 from . import _torch_networks
 from ._cuda_kernel import convolve, pool_windows
 from ._windows import Windows
@@ -19,7 +19,7 @@ from ._windows import Windows
 IMAGES_PER_GROUP = 128
 _MOST_PER_GRID_AXIS = 2**16 - 1
 # For each kind of pooling: a strip's rows, its most output channels, and a program's warps.
-_STRIPS = {BLUR: (8, 2, 4), POOL: (4, 8, 4), None: (2, 8, 1)}
+_STRIPS = {BLUR: (8, 2, 4), POOL: (4, 8, 4), STRIDE: (4, 2, 4), None: (2, 8, 1)}
 
 run_backward = _torch_networks.run_backward
 
@@ -89,18 +89,20 @@ def _run_layer(
     # The first layers all read the same image, so they run as one wide layer.
     c_out, target = offset.numel() // n_groups, activations.new_empty(shape)
     most_rows, most_outputs, n_warps = _STRIPS[layer.pooling]
-    rows, outputs = min(most_rows, layer.height + layer.height % 2), math.gcd(c_out, most_outputs)
-    convolve[math.ceil(layer.height / rows) * c_out // outputs, n_groups, n_blocks](
+    height = layer.convolved_sides[0]
+    rows, outputs = min(most_rows, height + height % 2), math.gcd(c_out, most_outputs)
+    convolve[math.ceil(height / rows) * c_out // outputs, n_groups, n_blocks](
         activations,
         bank.contiguous(),
         offset.contiguous(),
         target,
         c_out,
         C_IN=layer.in_channels,
-        HEIGHT=layer.height,
-        WIDTH=layer.width,
+        IN_HEIGHT=layer.height,
+        IN_WIDTH=layer.width,
+        STEP=layer.step,
         POOLED=layer.pooling == POOL,
-        BLURRED=layer.pooling == BLUR,
+        BLURRED=layer.is_blurred,
         ROWS=rows,
         OUTPUTS=outputs,
         IMAGES=IMAGES_PER_GROUP,

@@ -23,7 +23,7 @@ from ..._runtime.device import (
     upload,
 )
 from ..._runtime.lazy import LazyRows, Samples
-from ..._runtime.memory import HOST, TILE_VALUES, gpu_tile_bytes, require_memory, spans
+from ..._runtime.memory import HOST, TILE_VALUES, band_values, gpu_tile_bytes, require_memory, spans
 from ..._runtime.precision import full_precision
 from ..._runtime.progress import Verbose, progress
 from ..._runtime.tasks import find_workers
@@ -73,9 +73,9 @@ class MyrtleRandomFeatures(BaseMyrtle):
     architecture : str or tuple, default="auto"
         One of the thesis's networks, "myrtle5", "myrtle7", "myrtle10", "myrtle11" and "myrtle15",
         or a layout of channel counts and poolings such as `(1, 2, "blur", 4, "blur", 8)`. "pool" is
-        the 2x2 mean, and "blur" an anti-aliased one. "auto" is a layout with "blur" that suits the
-        images' size or, with random filters, myrtle5 below 48x48 pixels, myrtle11 below 128x128
-        and myrtle15 from there on.
+        the 2x2 mean, and "blur" an anti-aliased one. "stride" convolves only every other row and
+        column, and then blurs. "auto" is a layout that suits the images' size or, with random
+        filters, myrtle5 below 48x48 pixels, myrtle11 below 128x128 and myrtle15 from there on.
     n_components : int, default=16384
         The number of features. Accuracy and time both grow with it.
     filters : {"auto", "adapted", "random"}, default="auto"
@@ -549,7 +549,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
             plain if learned is None else upload(learned[columns], device, self.precision)
             for plain, learned in ((0, self.mean_), (1, self.scale_))
         )
-        tile_rows = TILE_VALUES // max(math.prod(self.image_shape_) // 3, n_columns)
+        tile_rows = TILE_VALUES // max(math.prod(self.image_shape_) * 2 // 3, n_columns)
         if device.type == "cuda":
             # Each tile costs some launches and a wait for its spot check.
             tile_rows = tile_rows * min(_GPU_TILES, gpu_tile_bytes(device) // (64 * TILE_VALUES))
@@ -596,10 +596,13 @@ class MyrtleRandomFeatures(BaseMyrtle):
 
     def _prepare(self, images: np.ndarray, dtype: np.dtype, device: torch.device) -> torch.Tensor:
         # Integers with a large offset need float64 until it is taken off.
-        tile = to_tensor(images, device, np.result_type(images, dtype, self.precision)).contiguous()
-        if channels := self._channels():
-            tile = channels.prepare(tile, self.scale_channels_)
-        return tile if self.input_scale_ == 1 else tile / self.input_scale_
+        dtype, channels = np.result_type(images, dtype, self.precision), self._channels()
+        prepared = empty(images.shape, device, dtype)
+        for rows in spans(len(images), band_values(device) // images[0].size):
+            band = prepared[rows].copy_(to_tensor(images[rows], device, dtype))
+            band = channels.prepare(band, self.scale_channels_) if channels else band
+            torch.div(band, self.input_scale_, out=prepared[rows])
+        return prepared
 
 
 def _is_auto(value: Any) -> bool:

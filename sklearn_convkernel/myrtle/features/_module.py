@@ -11,6 +11,9 @@ from ._network_features import FEW_IMAGES, Differentiable, Networks, network_fea
 from ._torch_networks import run_in_one_piece
 from ._windows import window_names
 
+# ONNX Runtime has fast convolutions only for channels that come in such runs.
+_CHANNELS_PER_GROUP, _NETWORKS_PER_RUN = 8, 16
+
 
 class _Standardized(torch.nn.Module):
     """All but the networks themselves, which subclasses run."""
@@ -42,7 +45,8 @@ class RandomNetworks(_Standardized):
     def __init__(self, features: Any) -> None:
         super().__init__(features)
         self.layout, self.windows = features.layout_, features.windows_
-        self.n_networks, self.block_size = features.n_networks_, features._networks_per_block()
+        self.n_networks, size = features.n_networks_, features._networks_per_block()
+        self.block_size = size - size % _NETWORKS_PER_RUN or size
         self.n_layers, self.has_offsets = len(features._layers()), bool(features.offsets_)
         for depth in range(self.n_layers):
             self.register_buffer(f"filters{depth}", own_tensor(features.get_filters(depth)))
@@ -60,7 +64,16 @@ class RandomNetworks(_Standardized):
             [self.get_buffer(f"{kind}{depth}")[which] for depth in range(self.n_layers * used)]
             for kind, used in (("filters", True), ("offsets", self.has_offsets))
         )
+        filters[1:] = map(_in_wide_groups, filters[1:])
         return Networks(filters, offsets, self.layout, self.windows)
+
+
+def _in_wide_groups(filters: torch.Tensor) -> torch.Tensor:
+    """A few networks at a time as one, whose filters are block diagonal."""
+    count = math.gcd(len(filters), max(1, _CHANNELS_PER_GROUP // filters.shape[2]))
+    is_own = torch.eye(count, dtype=filters.dtype, device=filters.device)
+    blocks = filters.unflatten(0, (-1, count))[:, :, :, None] * is_own[:, None, :, None, None, None]
+    return blocks.flatten(3, 4).flatten(0, 1)
 
 
 class FusedNetworks(_Standardized):

@@ -9,7 +9,7 @@ import torch
 
 from ..._runtime.device import Values, float_dtype
 from ..._runtime.lazy import PART_BYTES, LazyRows, Samples, rows_per_part
-from ..._runtime.memory import HOST, TILE_VALUES, fits_with_room, gpu_tile_bytes, spans
+from ..._runtime.memory import HOST, fits_with_room, gpu_tile_bytes, spans
 from ..._runtime.tasks import Shared, Workers, shareable
 
 # From images, the dtype to read them as, and a device: the networks' input.
@@ -36,8 +36,7 @@ def plan_tiles(
         parts = spans(len(images), min(_MOST_ROWS_PER_TASK, math.ceil(len(images) / workers.count)))
         return lambda columns: workers.map(_task, ((shared, rows, columns) for rows in parts))
     if isinstance(images, np.ndarray) and _can_keep(images.size * dtype.itemsize, device):
-        parts = spans(len(images), TILE_VALUES // images[0].size)
-        resident = torch.cat([prepare(images[rows], dtype, device) for rows in parts])
+        resident = prepare(images, dtype, device)
         return lambda columns: compute(resident, dtype, columns)
     return lambda columns: _read_and_compute(compute, images, columns)
 

@@ -1,12 +1,13 @@
 """Many narrow networks as grouped convolutions: the plain twin of the fused kernel."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch.nn.functional import avg_pool2d, conv2d, pad
 
 from ..._runtime.memory import gpu_tile_bytes, spans
-from .._layout import BLUR, POOL, Layer
+from .._layout import POOL, Layer
 from ._windows import Windows
 
 IMAGES_PER_GROUP = 1
@@ -89,11 +90,11 @@ def run_layer(
     activations: torch.Tensor, bank: torch.Tensor, offset: torch.Tensor | None, layer: Layer
 ) -> torch.Tensor:
     """One layer of many networks, whose channels lie side by side."""
-    groups = activations.shape[1] // layer.in_channels
-    activations = conv2d(activations, bank, offset, padding=1, groups=groups).relu_()
+    groups = activations.shape[1] // bank.shape[1]
+    activations = conv2d(activations, bank, offset, layer.step, 1, groups=groups).relu_()
     if layer.pooling == POOL:
         return 4 * avg_pool2d(_with_even_sides(activations), 2)
-    return _blur(activations) if layer.pooling == BLUR else activations
+    return _blur(activations) if layer.is_blurred else activations
 
 
 def workspace_bytes(layers: Sequence[Layer]) -> int:
@@ -117,4 +118,4 @@ def _blur(activations: torch.Tensor) -> torch.Tensor:
 
 
 def _widest_activation(layers: Sequence[Layer]) -> int:
-    return max(layer.out_channels * layer.height * layer.width for layer in layers)
+    return max(layer.out_channels * math.prod(layer.convolved_sides) for layer in layers)
