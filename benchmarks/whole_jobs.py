@@ -26,7 +26,8 @@ from common import (
     warm,
 )
 
-SIZES = [(100, 32), (100, 64), (100, 224), (1000, 224)]
+SIZES = [(100, 32), (100, 224), (1000, 224)]
+LOW_EFFORT = 0.3
 
 
 def run(data: Data, seed: int, effort: float = 1) -> tuple[float, float]:
@@ -73,19 +74,26 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     cifar = load_cifar(options.data)
-    workers = [start(at, cifar) for at in (Path(__file__).parents[1], options.peer)]
+    ours, peer = (start(at, cifar) for at in (Path(__file__).parents[1], options.peer))
+    entrants = (ours, 1), (ours, LOW_EFFORT), (peer, 1)
 
-    def compare(name: str, data: Data, n_seeds: int) -> float:
-        runs = [[at.submit(run, data, seed).result() for at in workers] for seed in range(n_seeds)]
+    def compare(name: str, data: Data, n_seeds: int) -> np.ndarray:
+        runs = [
+            [at.submit(run, data, seed, effort).result() for at, effort in entrants]
+            for seed in range(n_seeds)
+        ]
         scores, seconds = np.mean(runs, axis=0)[:, 0], np.median(runs, axis=0)[:, 1]
-        ratio = seconds[0] / seconds[1]
-        print_row(name, *scores.round(2), *seconds.round(1), f"{ratio:.2f}")
-        return ratio
+        ratios = seconds[:2] / seconds[2]
+        print_row(name, *scores.round(1), *seconds.round(1), *ratios.round(2))
+        return ratios
 
-    print_header("data", "score", "the peer's", "seconds", "the peer's", "ratio")
+    names = "default", f"effort={LOW_EFFORT}", "peer"
+    print_header(
+        "data", *names, *(f"{at}, s" for at in names), *(f"{at}, ratio" for at in names[:2])
+    )
     sets = {f"CIFAR-10, {n:,}": cifar.first(n) for n in (500, 1280)} | load_sets(options.sets)
     ratios = [compare(name, data, options.seeds) for name, data in sets.items()]
-    print_row("geometric mean", *[""] * 4, f"{np.exp(np.log(ratios).mean()):.2f}")
+    print_row("geometric mean", *[""] * 6, *np.exp(np.log(ratios).mean(axis=0)).round(2))
     for n_images, side in SIZES:
         compare(f"{n_images:,} of {side}x{side}", enlarged(cifar, n_images, side), 1)
     compare_predictions(enlarged(cifar, 200, 64))

@@ -28,8 +28,8 @@ _STAGES = (
     ("windows",),
     ("whiten",),
 )
-# A quarter of the images, between these numbers.
-_PILOT_IMAGES = 512, 768
+# With fewer, it misses the worth of eight views.
+_MOST_PILOT_IMAGES = 768
 # Eight views and the maximum both need many networks, so the pilot underrates each by about this
 # much R^2.
 _ALLOWANCE = 0.005
@@ -43,7 +43,7 @@ _MOST_TARGET_LOSS = 0.05
 
 
 def pilot_sample(data: TrainingSet, seed: int) -> TrainingSet:
-    return data.subset(data.sample_rows(int(np.clip(len(data) // 4, *_PILOT_IMAGES)), seed))
+    return data.subset(data.sample_rows(_MOST_PILOT_IMAGES, seed))
 
 
 @dataclass
