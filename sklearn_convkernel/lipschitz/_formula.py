@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .._runtime.memory import HOST
-from ..recording import BATCH_NORMS, Graph, Node, Value, number
+from ..recording import BATCH_NORMS, Graph, Node, Value
 from ._linear_rules import Layer, Sum, Weighted
 from ._parametrization import SpectralNorm
 from ._propagation import Propagation
@@ -25,16 +25,21 @@ _NORMALISATIONS = {"native_layer_norm", "native_group_norm", *BATCH_NORMS}
 
 
 class Slope(NamedTuple):
-    """The model's attribute `name`: a scaling, or a parameter that has slopes of `factors`."""
+    """The model's attribute `name`: a scaling, or a parameter that is a slope.
+
+    A normalisation divides that by the root of `eps` plus any buffer named `variances`.
+    """
 
     name: str
-    factors: Any = 1.0
     least: float = _LEAST_SLOPE
+    eps: float = 1.0
+    variances: str | None = None
 
     def log(self, model: nn.Module) -> torch.Tensor:
         if isinstance(owner := attrgetter(self.name)(model), SpectralNorm):
             return owner.log_gain()
-        slopes = owner.float() * self.factors.to(owner.device)
+        variances = model.get_buffer(self.variances).float() if self.variances else 0
+        slopes = owner.float() / (variances + self.eps) ** 0.5
         return slopes.abs().amax().clamp(min=self.least).log()
 
 
@@ -73,6 +78,7 @@ class _Reader:
     def __init__(self, model: nn.Module, graph: Graph, propagation: Propagation) -> None:
         self.stored, self.propagation = graph.stored, propagation
         self.names = {id(at): name for name, at in model.named_parameters() if at.requires_grad}
+        self.buffers = {id(at): name for name, at in model.named_buffers()}
         self.scalings = {
             id(at.gain): name for name, at in model.named_modules() if isinstance(at, SpectralNorm)
         }
@@ -103,18 +109,15 @@ class _Reader:
                 rule = self.propagation.rules[node := node.parents[0]]
             return Step([self.mix(rule.on_inputs(one[None] * rule.product.scale**2))], Slope(name))
         for name in [] if isinstance(rule, Layer) else self._names([weight.node], self.names):
-            factors = number(1)
+            eps, variances = 1.0, None
             if operation.name in _NORMALISATIONS:
-                variances = number(
-                    (not arguments.get("training") and arguments.get("running_var")) or 0
-                )
-                factors = (
-                    variances + number(arguments.get("eps", arguments.get("epsilon")))
-                ).rsqrt()
+                eps = arguments["eps" if "eps" in arguments else "epsilon"]
+                if not arguments.get("training") and (own := arguments.get("running_var")):
+                    variances = next(self._names([own.node], self.buffers), None)
             least = 1 if operation.name == "_prelu_kernel" else _LEAST_SLOPE
             copies = node.layout.size / operation.varying[0].layout.size
             mix = self.mix([(operation.varying[0], one * copies)])
-            return Step([mix], Slope(name, factors.float(), least))
+            return Step([mix], Slope(name, least, eps, variances))
         return None
 
     def _names(self, nodes: Any, names: dict[int, str]) -> Iterator[str]:

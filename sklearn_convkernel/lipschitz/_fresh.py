@@ -22,11 +22,15 @@ _MOST_WEIGHTS_AT_NORM_1 = 9216
 
 def is_fresh(use: Use) -> bool:
     """Training takes some weight past the limits of torch's uniform draw within a few steps."""
-    if getattr(use.batch_norm, "num_batches_tracked", None) is not None:
-        return not use.batch_norm.num_batches_tracked and not use.batch_norm.running_mean.any()
-    if not isinstance(use.module, LAYER_TYPES):
+    if not isinstance(use.module, LAYER_TYPES) or not use.slot.tensor.requires_grad:
         return False
-    weight = use.slot.tensor.detach()
+    weight, norm = use.slot.tensor.detach(), use.batch_norm
+    # A filter that was written down, such as a blur, repeats its values.
+    if len((some := weight.flatten()[:16]).unique()) < 0.75 * len(some):
+        return False
+    if getattr(norm, "num_batches_tracked", None) is not None:
+        own = norm.running_mean, norm.bias, norm.weight * (norm.weight - 1)
+        return not norm.num_batches_tracked and not any(at is not None and at.any() for at in own)
     sizes = weight.abs().double() * math.sqrt(weight[0].numel())
     is_inside = sizes.max() <= 1 + 2 * torch.finfo(weight.dtype).eps
     return bool(is_inside and abs(sizes.mean() - 0.5) < 1.5 / math.sqrt(sizes.numel()))

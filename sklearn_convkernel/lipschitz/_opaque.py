@@ -1,7 +1,8 @@
 """Work that torch's compiler, its function transforms and our recorder must not look into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -58,7 +59,7 @@ def aside(work: Callable[[], Result]) -> Result:
     if torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+        return thread.submit(copy_context().run, work).result()
 
 
 def eagerly(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -66,15 +67,19 @@ def eagerly(function: Callable[..., Result]) -> Callable[..., Result]:
 
 
 class Remembered:
-    """A result, until the tensors that it is for change. No version counter sees all writes."""
+    """Results by key, until the tensors they are for change. No version counter sees all writes."""
 
     def __init__(self) -> None:
-        self.value, self.tensors = 1.0, list[torch.Tensor]()
+        self.values, self.tensors = dict[Hashable, float](), list[torch.Tensor]()
 
-    def __call__(self, tensors: list[torch.Tensor], compute: Callable[[], float]) -> float:
+    def __call__(
+        self, tensors: list[torch.Tensor], key: Hashable, compute: Callable[[], float]
+    ) -> float:
         if len(tensors) != len(self.tensors) or not all(map(_is_same, tensors, self.tensors)):
-            self.value, self.tensors = compute(), [part.detach().clone() for part in tensors]
-        return self.value
+            self.values, self.tensors = {}, [part.detach().clone() for part in tensors]
+        if key not in self.values:
+            self.values[key] = compute()
+        return self.values[key]
 
 
 def _is_same(tensor: torch.Tensor, known: torch.Tensor) -> bool:

@@ -1,7 +1,9 @@
 """The hooks that scale a model's outputs down to a bound."""
 
 import math
-from collections import defaultdict
+from contextlib import nullcontext
+from contextvars import ContextVar
+from threading import Lock
 from typing import Any
 
 import torch
@@ -20,6 +22,9 @@ from ._sizes import blank
 # that stays when the constraint is removed.
 TIGHTNESS, FIXED_SCALE = "lipschitz_tightness", "lipschitz_scale"
 _MARGIN = 1e-6
+# The hooks whose own pass this is, which they leave unscaled. Other threads wait for their result.
+_certifying: ContextVar[tuple[Any, ...]] = ContextVar("certifying", default=())
+_turn = Lock()
 
 
 def scaled(output: Any, factor: Any) -> Any:
@@ -38,11 +43,10 @@ class OutputScale:
     def __init__(self, formula: Formula, bound: float, example: Call, mixes_images: bool) -> None:
         self.formula, self.bound, self.mixes_images = formula, bound, mixes_images
         self.example = self.latest = blank(example)
-        self.certified: dict[str, Remembered] = defaultdict(Remembered)
-        self.is_busy = False
+        self.certified, self.is_busy = Remembered(), False
 
     def __call__(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if self.is_busy:
+        if self.is_busy and self in _certifying.get():
             return output
         factor = self.estimated(model)
         if not model.training:
@@ -59,20 +63,20 @@ class OutputScale:
         leaves = tree_leaves(tuple(call))
         labels = [at for at in leaves if torch.is_tensor(at) and not at.is_floating_point()]
         is_whole = bool(labels) or self.mixes_images
-        key = repr([at.shape[not is_whole :] if torch.is_tensor(at) else at for at in leaves])
-
-        def certify() -> float:
-            self.latest = blank(call) if is_whole else _with_batch_of(self.example, blank(call))
-            return self.factor_at(model, self.latest)
+        key = repr(tree_map_only(torch.Tensor, lambda at: at.shape[not is_whole :], call))
 
         def remembered() -> float:
-            return self.certified[key]([*model.parameters(), *model.buffers(), *labels], certify)
+            self.latest = own = blank(call) if is_whole else _with_batch_of(self.example, call)
+            tensors = [*model.parameters(), *model.buffers(), *labels]
+            return self.certified(tensors, key, lambda: self.factor_at(model, own))
 
-        return aside(remembered)
+        with nullcontext() if _certifying.get() else _turn:
+            return aside(remembered)
 
     def final_factor(self, model: nn.Module) -> float:
-        """That of evaluation mode, for the example and for the latest call."""
+        """That of evaluation mode, for the example and for the latest call in that mode."""
         calls = [self.example, *[self.latest] * (self.latest is not self.example)]
+        calls = [_moved_to(model, call) for call in calls]
         return min(
             float(self.estimated(model).detach()), *(self.factor_at(model, at) for at in calls)
         )
@@ -84,7 +88,7 @@ class OutputScale:
         delattr(model, TIGHTNESS)
         if factor == 1:
             return
-        graph = fixed_graph(model, self.example)
+        graph = fixed_graph(model, _moved_to(model, self.example))
         if own := _last_layers_tensors(graph):
             for tensor in own:
                 tensor *= factor * (1 - torch.finfo(tensor.dtype).eps)
@@ -93,11 +97,12 @@ class OutputScale:
             model.register_forward_hook(fixed_scale)
 
     def factor_at(self, model: nn.Module, call: Call) -> float:
-        self.is_busy = True
+        self.is_busy, token = True, _certifying.set((*_certifying.get(), self))
         try:
             own = lipschitz_bound(model, call)
         finally:
             self.is_busy = False
+            _certifying.reset(token)
         # The factor is rounded to the outputs' dtype.
         margin = max(
             _MARGIN,
@@ -121,12 +126,22 @@ def _last_layers_tensors(graph: Graph) -> list[torch.Tensor]:
     return own if readers == {operation} else []
 
 
+def _moved_to(model: nn.Module, call: Call) -> Call:
+    """A stored call, for a model that may have gone to another device or dtype since."""
+    if (like := next(model.parameters(), None)) is None:
+        return call
+    return tree_map_only(
+        torch.Tensor, lambda at: at.to(like if at.is_floating_point() else like.device), call
+    )
+
+
 def _with_batch_of(example: Call, call: Call) -> Call:
-    """As many images as in the example, which is enough."""
+    """Blank, with as many images as in the example, which is enough."""
     counts = iter(len(at) if at.ndim else 0 for at in held_tensors(example))
 
     def resized(tensor: torch.Tensor) -> torch.Tensor:
         count = next(counts, 0)
-        return tensor.new_zeros(count, *tensor.shape[1:]) if count and tensor.ndim else tensor
+        shape = (count, *tensor.shape[1:]) if count and tensor.ndim else tensor.shape
+        return torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)
 
     return tree_map_only(torch.Tensor, resized, call)

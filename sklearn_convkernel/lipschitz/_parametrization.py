@@ -1,6 +1,5 @@
 """The parametrization that scales a tensor, so that the layers it belongs to have given norms."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -19,9 +18,8 @@ class Sizes:
     """The further constraints of each size that has run, and the number of the present one."""
 
     def __init__(self) -> None:
-        self.constraints: list[list[Constraint]] = [[]]
-        self.certified: dict[int, Remembered] = defaultdict(Remembered)
-        self.present = 0
+        self.constraints: dict[int, list[Constraint]] = {0: []}
+        self.certified, self.present = Remembered(), 0
 
 
 class SpectralNorm(Opaque):
@@ -46,9 +44,8 @@ class SpectralNorm(Opaque):
         self.constraints: Any = nn.ModuleList(self._constraints(jobs, tensor))
         self.sizes, self.gain = Sizes(), None
 
-    def add_size(self, jobs: list[Job], tensor: torch.Tensor) -> int:
-        self.sizes.constraints.append(self._constraints(jobs, tensor))
-        return len(self.sizes.constraints) - 1
+    def add_size(self, number: int, jobs: list[Job], tensor: torch.Tensor) -> None:
+        self.sizes.constraints[number] = self._constraints(jobs, tensor)
 
     def learn_gain(self, tensor: torch.Tensor, start: float | None) -> None:
         """With no `start`, from the gain at which the tensor stays as it is."""
@@ -77,7 +74,7 @@ class SpectralNorm(Opaque):
         return tensor
 
     def compute(self, inputs: list[torch.Tensor], setting: int) -> torch.Tensor:
-        factor = self.sizes.certified[setting](inputs, lambda: self._certify(inputs[0], setting))
+        factor = self.sizes.certified(inputs, setting, lambda: self._certify(inputs[0], setting))
         return _as_factor(factor, inputs[0])[None]
 
     def _constraints(self, jobs: list[Job], tensor: torch.Tensor) -> list[Constraint]:

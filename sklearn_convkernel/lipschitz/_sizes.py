@@ -12,6 +12,8 @@ from ..recording import Call
 from ._opaque import aside, eagerly
 from ._parametrization import SpectralNorm
 
+_MOST_SIZES = 32
+
 
 def sample_shapes(call: Call) -> tuple[tuple[int, ...], ...]:
     return tuple(
@@ -46,17 +48,24 @@ class SizeWatch:
             scaling.sizes.present = self.numbers[shapes]
 
     def _add(self, model: nn.Module, call: Call, shapes: Any) -> None:
-        def add() -> int:
+        number = max(self.numbers.values()) + 1
+
+        def add() -> None:
             uses = trace(model, blank(call), fold_batchnorm=False).uses
-            jobs = ([*_resized(scaling, uses)] for _, scaling in self.scalings)
-            pairs = zip(self.scalings, jobs, strict=True)
-            return max(scaling.add_size(own, tensor) for (tensor, scaling), own in pairs)
+            for tensor, scaling in self.scalings:
+                scaling.add_size(number, _resized(scaling, uses), tensor)
 
         self.is_busy = True
         try:
-            self.numbers[shapes] = aside(add)
+            aside(add)
         finally:
             self.is_busy = False
+        self.numbers[shapes] = number
+        if len(self.numbers) > _MOST_SIZES:
+            # The first is the example's.
+            oldest = self.numbers.pop([*self.numbers][1])
+            for _, scaling in self.scalings:
+                del scaling.sizes.constraints[oldest]
 
 
 def _resized(scaling: SpectralNorm, uses: list[Any]) -> list[Job]:

@@ -129,9 +129,9 @@ def register(model: nn.Module, example: Any, scalings: dict[torch.Tensor, Spectr
 def remove_spectral_norm(model: Model) -> Model:
     """Take `spectral_norm` or `constrain_lipschitz` off, and leave plain, certified weights.
 
-    They are certified for the example's size, and for that of the latest call. The factor of
-    `constrain_lipschitz` goes into the last layer. A model that ends otherwise, as in a sum, keeps
-    it as the buffer `lipschitz_scale`, with a hook that applies it.
+    They are certified for the example's size, and for the latest size that has run in evaluation
+    mode. The factor of `constrain_lipschitz` goes into the last layer. A model that ends otherwise,
+    as in a sum, keeps it as the buffer `lipschitz_scale`, with a hook that applies it.
 
     Parameters
     ----------
@@ -157,10 +157,14 @@ def remove_spectral_norm(model: Model) -> Model:
         for attribute, chain in getattr(module, "parametrizations", {}).items()
         if any(isinstance(step, SpectralNorm) for step in chain)
     ]
-    scale = next((at for at in model._forward_hooks.values() if isinstance(at, OutputScale)), None)
-    if not (places or scale):
+    scales = [
+        (module, hook, hook.final_factor(module))
+        for module in model.modules()
+        for hook in [*module._forward_hooks.values()]
+        if isinstance(hook, OutputScale)
+    ]
+    if not (places or scales):
         raise ValueError("This model has no layer with sklearn_convkernel's spectral_norm.")
-    factor = scale.final_factor(model) if scale else 1
     with evaluating(model), torch.no_grad():
         certified = [getattr(module, attribute) for module, attribute in places]
     for (module, attribute), values in zip(places, certified, strict=True):
@@ -175,8 +179,8 @@ def remove_spectral_norm(model: Model) -> Model:
             for key, hook in list(hooks.items()):
                 if isinstance(hook, SizeWatch | OutputScale) or hook is use_running_statistics:
                     del hooks[key]
-    if scale:
-        scale.leave(model, factor)
+    for module, scale, factor in scales:
+        scale.leave(module, factor)
     return model
 
 

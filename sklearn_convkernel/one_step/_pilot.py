@@ -37,7 +37,8 @@ _ALLOWANCE = 0.005
 # add this much R^2.
 _LEAST_GAIN_OF_DEPTH = 0.1
 # A stride saves two thirds of the time. Fewer networks would lose more R^2 than this for that.
-_WORTH_OF_STRIDE = 0.03
+# It may not add more than a share to the squared error either.
+_WORTH_OF_STRIDE, _SHARE_FOR_STRIDE = 0.03, 0.1
 # The R^2 that one of several targets may lose to the others.
 _MOST_TARGET_LOSS = 0.05
 
@@ -74,6 +75,8 @@ class Pilot:
         """On evidence, and not by giving up a class."""
         usual, own = self._errors(safe), self._errors(choice)
         margin = _allowance(safe) - _allowance(choice)
+        if choice.stride != safe.stride:
+            margin -= min(_WORTH_OF_STRIDE, _SHARE_FOR_STRIDE * (1 - usual.score))
         has_evidence = own.score > 0 and bool(own.null.any()) and own.beats(usual, margin)
         return has_evidence and not own.gives_up_an_output(usual, _MOST_TARGET_LOSS)
 
@@ -117,8 +120,7 @@ class Pilot:
 
 def _allowance(choice: Choice) -> float:
     n_underrated = (choice.invariance == "dihedral") + ("max" in choice.windows)
-    others = _WORTH_OF_STRIDE * choice.stride - _LEAST_GAIN_OF_DEPTH * choice.keep_depth
-    return _ALLOWANCE * n_underrated + others
+    return _ALLOWANCE * n_underrated - _LEAST_GAIN_OF_DEPTH * choice.keep_depth
 
 
 def _gram(rows: torch.Tensor) -> torch.Tensor:

@@ -55,22 +55,20 @@ def solve_once(
     if data.splits:
         data = data.with_copies(find if isinstance(gram, Factor) else partial(copies_in_gram, gram))
     splits, gram_for = data.leak_free_splits(), gram_for or (lambda _: gram)
-    used = enough_splits(splits)
+    used = splits if time is None else enough_splits(splits)
     if time is not None:
         held_out = predict_held_out(gram_for, problem, used, time)
     else:
-        search = search_times(gram, gram_for, problem, used, schedule.verbose)
+        search = search_times(gram, gram_for, problem, splits, schedule.verbose)
         times, table, _ = search
         if len(table):
             chosen = problem.choose(table)
             times, scores = times[chosen], np.take_along_axis(table, chosen[None], 0).mean(1)
-        if held_out := search.held_out(time := as_flow_time(times)):
-            # At one time, a series predicts the other splits for a tenth of a spectrum's cost.
-            others = predict_held_out(gram_for, problem, splits[: -len(used)], time)
-            held_out, used = others.before(held_out) if others else held_out, splits
+        held_out = search.held_out(time := as_flow_time(times))
     if held_out and len(used) == len(splits) and (rest := data.split_off(held_out.rows)):
         more: Any = predict_held_out(gram_for, problem, [rest], time)
-        held_out = held_out.before(more)._replace(unfair_rows=more.rows)
+        held_out = HeldOut(*map(np.concatenate, zip(held_out[:2], more[:2], strict=True)))
+        held_out = held_out._replace(unfair_rows=more.rows)
     alpha, intercept = map(to_numpy, problem.flow(gram, rows).solve(problem.targets, time))
     return Tuning(data, time, 1, scores, held_out), (alpha[:, None], intercept[None])
 

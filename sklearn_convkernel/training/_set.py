@@ -35,9 +35,6 @@ class HeldOut(NamedTuple):
             return None
         return cls(np.concatenate(columns[0]), to_numpy(torch.cat(columns[1])))
 
-    def before(self, other: "HeldOut") -> Self:
-        return type(self)(*map(np.concatenate, zip(self[:2], other[:2], strict=True)))
-
     def at(self, places: np.ndarray) -> Self:
         distances = None if self.distances is None else self.distances[places]
         return type(self)(self.rows[places], self.outputs[places], distances, self.unfair_rows)

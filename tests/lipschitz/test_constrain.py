@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import pytest
@@ -7,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from sklearn_convkernel import constrain_lipschitz, lipschitz_bound, remove_spectral_norm
+from sklearn_convkernel.lipschitz import _output_scale, _sizes
 from sklearn_convkernel.nn import MaxMin, margin_loss
 from tests.lipschitz.references import Function, RandomGraph, largest_slope, max_min, normal
 
@@ -142,3 +144,61 @@ def test_the_margin_loss_tends_to_the_shortfall_from_the_certifying_gap():
     scores, labels = torch.tensor([[1.0, 0.5, -3], [0, 9, 0]]), torch.tensor([0, 1])
     loss = margin_loss(scores, labels, radius=1, temperature=0.01)
     assert loss.item() == pytest.approx((2**0.5 - 0.5) / 2)
+
+
+def test_removal_finds_the_constraint_inside_a_wrapper_that_was_moved():
+    model = nn.Sequential(stretch(constrain_lipschitz(residual(), EXAMPLE, 0.5))).double()
+    assert 0.45 < lipschitz_bound(remove_spectral_norm(model), EXAMPLE.double()) <= 0.5
+
+
+def test_removal_certifies_the_latest_size_even_if_it_ran_before():
+    model = constrain_lipschitz(Function(lambda x: x.sum(dim=(2, 3))), EXAMPLE).eval()
+    for side in (20, 10, 20):
+        model(example := torch.zeros(1, 2, side, side))
+    assert 0.99 < lipschitz_bound(remove_spectral_norm(model), example) <= 1
+
+
+def test_weights_that_were_trained_or_written_down_are_kept():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 1, 3))
+    remove_spectral_norm(stretch(constrain_lipschitz(model, EXAMPLE)))
+    model.append(nn.Conv2d(1, 1, 3, bias=False))
+    nn.init.constant_(model[-1].weight, 1 / 9)
+    expected = model.eval()(IMAGES)
+    torch.testing.assert_close(constrain_lipschitz(model, EXAMPLE, 100)(IMAGES), expected)
+
+
+def test_options_of_other_names_have_certificates_of_their_own():
+    class Affine(nn.Module):
+        def forward(self, x, gain=1.0, shift=0.0):
+            return gain * x + shift
+
+    model = constrain_lipschitz(Affine(), EXAMPLE).eval()
+    model(IMAGES, shift=5.0)
+    assert model(IMAGES, gain=5.0).norm() <= IMAGES.norm()
+
+
+def test_a_call_from_another_thread_waits_for_the_certificate(monkeypatch):
+    model, others = constrain_lipschitz(Function(lambda x: 3 * x), EXAMPLE).eval(), []
+
+    def bound_beside_a_call(*arguments):
+        others.append(pool.submit(model, IMAGES))
+        wait(others, timeout=0.2)
+        return lipschitz_bound(*arguments)
+
+    monkeypatch.setattr(_output_scale, "lipschitz_bound", bound_beside_a_call)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(model(IMAGES), others[0].result())
+
+
+def test_only_the_latest_sizes_are_remembered(monkeypatch):
+    monkeypatch.setattr(_sizes, "_MOST_SIZES", 3)
+    model = constrain_lipschitz(nn.Conv2d(2, 2, 3), EXAMPLE).eval()
+    for side in (4, 5, 6, 7, 4):
+        assert lipschitz_bound(model, torch.zeros(1, 2, side, side)) <= 1
+    assert len(model.parametrizations.weight[0].sizes.constraints) == 3
+
+
+def test_a_new_model_takes_the_state_of_one_whose_batch_norms_were_trained():
+    model = constrain_lipschitz(stretch(Skips()), EXAMPLE, 0.01)
+    (twin := constrain_lipschitz(Skips(), EXAMPLE, 0.01)).load_state_dict(model.state_dict())
+    torch.testing.assert_close(twin.eval()(IMAGES), model.eval()(IMAGES), rtol=1e-5, atol=0)

@@ -23,7 +23,7 @@ _CANDIDATE_PATCHES = 8192
 _FIRST_NOISE = 0.6
 _SHARE_OF_SUBSETS = 0.5
 # Later layers see this many crops, whose last activations are at least four pixels wide.
-_N_CROPS = 8
+_N_CROPS = 16
 _LEAST_CROP_SIDE = 40
 _N_PATCHES = 512
 # The ridge on the patches' covariance, as a share of their mean variance.
