@@ -95,7 +95,7 @@ class VolumeFeatures(ImageStep):
     channels_ : dict
         Statistics of each channel, from some slices: its "mean", which missing voxels get, and its
         "scale".
-    mean_, scale_ : ndarray of shape (n_features_out_,)
+    mean_, scale_ : ndarray of shape (n_features,)
         What is taken off each feature, and what it is then divided by.
     n_features_out_ : int
         The number of features.
@@ -183,7 +183,7 @@ class VolumeFeatures(ImageStep):
 
         Returns
         -------
-        features : ndarray of shape (n_volumes, n_features_out_)
+        features : ndarray of shape (n_volumes, n_features)
         """
         tall = self._read_images(X)
         shape, dtype = (len(tall), self.n_features_out_), float_dtype(tall)
@@ -203,7 +203,7 @@ class VolumeFeatures(ImageStep):
 
         Yields
         ------
-        block : ndarray of shape (n_volumes, n_features_out_)
+        block : ndarray of shape (n_volumes, n_features)
         """
         yield self.transform(X)
 
