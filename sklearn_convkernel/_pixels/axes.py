@@ -105,10 +105,12 @@ def end_axes(shape: tuple[int, ...], data_format: str) -> tuple[int, ...]:
         return (ends[data_format == "channels_last"],)
     by_size = [shape[end] in USUAL_CHANNEL_COUNTS for end in ends]
     by_square = [shape[-2] == shape[-1], shape[-3] == shape[-2]]
-    votes = {ends[last] for first, last in (by_size, by_square) if first != last}
-    if not votes and len(shape) > 3 and shape[-1] <= shape[0]:
-        return ends[1:]
-    return tuple(votes) if len(votes) == 1 else ends
+    votes = [ends[last] for first, last in (by_size, by_square) if first != last]
+    if len(shape) > 3 and len(votes) < 2:
+        # A few slices are as usual as a few channels, so here the channels must be the fewer.
+        end = votes[0] if votes else ends[1]
+        return (end,) if shape[end] == min(shape[0], shape[-1]) else ends
+    return (votes[0],) if len(set(votes)) == 1 else ends
 
 
 def channel_axes(shape: tuple[int, ...], data_format: str) -> tuple[int, ...]:

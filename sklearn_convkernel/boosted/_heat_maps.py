@@ -51,10 +51,9 @@ def heat_maps(members: Members, samples: np.ndarray, choose: Choose, n_maps: int
             raise ValueError("explain needs images, and X is a table. Fit the model on images.")
         shape = len(samples), n_maps, *(axes := design.axes(samples)).planes_shape[1:]
         require_memory(16 * math.prod(shape), HOST, "The heat maps", "Pass fewer images.")
-        maps, chunks = (
-            np.zeros(shape),
-            spans(len(samples), min(_IMAGES_AT_ONCE, TILE_VALUES // samples[0].size)),
-        )
+        # The views of one volume are nearly that many images.
+        at_once = 1 if axes.is_volume else min(_IMAGES_AT_ONCE, TILE_VALUES // samples[0].size)
+        maps, chunks = np.zeros(shape), spans(len(samples), at_once)
         for rows in progress(chunks, "Heat maps", design.settings["verbose"]):
             images, detail, contrast = _split_detail(samples[rows], design, axes)
             weights = choose(rows, partial(_outputs, branches, images, device))

@@ -201,18 +201,25 @@ class Learner(Assessed):
     def _outputs(self, X: Any, rounds: slice = LAST_ROUND) -> np.ndarray:
         """The outputs after the given rounds, of shape (samples, rounds, outputs)."""
         members, samples = self._members(), self._read(X)
+        if self._far_limits(members) is None:
+            members = [(w, replace(at, region=None)) for w, at in members]
         outputs, distances = _summed(members, samples, rounds)
         outputs = rounded(outputs, members, float_dtype(samples), rounds)
         self._warn_if_far(members, distances)
         return outputs
 
     def _warn_if_far(self, members: Members, distances: np.ndarray) -> None:
-        are_images = members[0][1].design.has_images(self.input_shape_)
+        if (limits := self._far_limits(members)) is not None:
+            warn_if_far(self, distances, limits)
+
+    def _far_limits(self, members: Members) -> np.ndarray | None:
+        is_table = not members[0][1].design.has_images(self.input_shape_)
         limits = [np.mean(w) * at.region["limits"] for w, at in members if at.region]
-        if len(limits) == len(members) and (
-            are_images or self.n_features_in_ >= _FEWEST_IMAGE_FEATURES
+        if len(limits) < len(members) or (
+            is_table and self.n_features_in_ < _FEWEST_IMAGE_FEATURES
         ):
-            warn_if_far(self, distances, np.sum(limits, axis=0))
+            return None
+        return np.sum(limits, axis=0)
 
 
 def _summed(members: Members, samples: np.ndarray, rounds: slice) -> tuple[Any, Any]:

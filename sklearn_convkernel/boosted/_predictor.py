@@ -22,6 +22,7 @@ from ._uncertainty import widening
 
 LAST_ROUND = slice(-1, None)
 _CHUNK_BYTES = 2**28
+_SKETCHES_AT_ONCE = 2**14
 _FARTHEST = 1e6
 
 
@@ -55,10 +56,14 @@ class Predictor:
         if self.region is None:
             return self.outputs(samples, rounds), np.zeros(len(samples))
         samples = self.design.preprocessed(samples)
-        if not self.design.has_user_kernel:
-            return self._measure(self.features(samples), rounds)
-        sketches = Sketch(self.design.as_features(samples)).of(np.arange(len(samples)))
-        return self.outputs_of(samples, rounds), self._distances(sketches)
+        chunks = [samples[rows] for rows in spans(len(samples), _SKETCHES_AT_ONCE)]
+        if self.design.has_user_kernel:
+            sketches = (Sketch(self.design.as_features(at)).of(np.arange(len(at))) for at in chunks)
+            return self.outputs_of(samples, rounds), np.hstack([*map(self._distances, sketches)])
+        outputs, distances = zip(
+            *(self._measure(self.features(at), rounds) for at in chunks), strict=True
+        )
+        return np.concatenate(outputs), np.concatenate(distances)
 
     def outputs_and_widening(self, samples: np.ndarray) -> tuple[np.ndarray, ...]:
         """Those two, and each sample's factor on the error bars."""

@@ -67,7 +67,7 @@ class Regression(MultiOutputMixin, RegressorMixin, Learner):
 
     def _metric(self, y: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> float:
         # In units of the largest, the squares cannot overflow.
-        unit = np.abs(y).max(axis=0).clip(min=np.finfo(float).tiny)
+        unit = np.abs([y, predictions]).max(axis=(0, 1)).clip(min=np.finfo(float).tiny)
         return float(r2_score(y / unit, predictions / unit, sample_weight=weights))
 
     def _shape_like_targets(self, columns: np.ndarray) -> np.ndarray:

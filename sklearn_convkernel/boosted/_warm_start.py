@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from inspect import isfunction
 from typing import Any, NamedTuple
 
@@ -14,13 +15,16 @@ from .._sklearn.formats import Cache, neutral_additions
 from .._sklearn.steps import affects_result, parameters_of, with_parameters
 from ..design._design import STEPS
 from ..design._spaces import PrimalSpace
+from ..novelty._region import with_centres_of
 from ..nuisances._pairs import check_nuisances
 from ..solvers._batch_flow import FlowTime, as_flow_time
 from ..solvers._batches import BatchSolver
 from ..solvers._boosting import Tuning, boost, tune
+from ..solvers._copy_search import copies_in_space
 from ..solvers._journal import Journal
 from ..training._merging import row_sketches
 from ..training._set import TrainingSet
+from ._blind import BlindSteps
 from ._fit import begin_rounds, tune_afresh
 from ._predictor import Predictor
 from ._workspace import Settings, Workspace, build
@@ -71,41 +75,52 @@ class Earlier(NamedTuple):
         self, settings: Settings, data: TrainingSet, journal: Journal
     ) -> tuple[Predictor, Tuning]:
         """`fit_member` for the earlier steps and the residuals, added to the earlier rounds."""
-        old, schedule = self.predictor, settings.schedule
+        old, schedule, blind = self.predictor, settings.schedule, BlindSteps(settings)
         samples = old.design.preprocessed(data.X, schedule.augments)
         with full_precision(old.design.device):
             work, solver = build(settings, old.design, samples, data)
             journal, dtype = begin_rounds(work, solver, schedule, journal)
             residuals = self._residual_solver(solver, data.X)
-            if self.is_new.any():
-                splits = [(train, held[self.is_new[held]]) for train, held in data.splits]
+            is_unseen = self.is_new
+            if is_unseen.any() and data.splits and schedule.needs_splits:
+                data = data.with_copies(partial(copies_in_space, solver, data.seed))
+                related = data.related_rows()
+                is_unseen = ~np.isin(related, related[~self.is_new])
+            if is_unseen.any():
+                splits = [(train, held[is_unseen[held]]) for train, held in data.leak_free_splits()]
                 unseen = replace(data, splits=[split for split in splits if len(split[1])])
                 tuning = tune(residuals, schedule, unseen, journal)
             else:
-                # A model cannot be scored on rows that it has seen, so a new one stands in.
-                tuning = tune_afresh(solver, settings, old.design, data, journal)
+                # A model cannot be scored on rows like those it has seen, so a new one stands in.
+                tuning = tune_afresh(solver, blind, old.design, data, journal)
                 n_new = tuning.n_rounds - schedule.n_earlier * self.has_same_data
                 n_left = schedule.max_iter - schedule.n_earlier
                 tuning = tuning._replace(n_rounds=np.clip(n_new, 0, n_left))
             if not np.any(tuning.n_rounds):
-                return self._finished(work, old, tuning)
+                return self._finished(work, blind, old, tuning)
             model = boost(residuals, schedule, tuning, dtype, journal)
             new = work.predictor(*model, dtype is not None, data)
         if new.training is not None and data.places is not None:
             new.training[data.places < 0] = old.training[data.places < 0]
         path = np.concatenate([old.path, old.path[:, -1:] + new.path], axis=1, dtype=old.path.dtype)
         intercepts = np.concatenate([old.intercepts, old.intercepts[-1] + new.intercepts])
-        return self._finished(work, replace(new, path=path, intercepts=intercepts), tuning)
+        return self._finished(work, blind, replace(new, path=path, intercepts=intercepts), tuning)
 
     def _finished(
-        self, work: Workspace, new: Predictor, tuning: Tuning
+        self, work: Workspace, blind: BlindSteps, new: Predictor, tuning: Tuning
     ) -> tuple[Predictor, Tuning]:
-        if not (self.recalibrates and tuning.held_out):
-            return replace(new, region=self.predictor.region), tuning
+        """The region holds the samples of every fit, on the scale of those that calibrate."""
+        old = self.predictor.region
+        if not (tuning.held_out and (self.recalibrates or (old and self.is_new.any()))):
+            return replace(new, region=old), tuning
         with full_precision(new.design.device):
-            return work.with_region(
-                replace(new, cache=Cache()) if new is self.predictor else new, tuning
-            )
+            new = replace(new, cache=Cache()) if new is self.predictor else new
+            new, tuning = blind.rescaled(*work.with_region(new, tuning))
+        if not self.recalibrates:
+            new = replace(new, region=with_centres_of(old, new.region))
+        elif self.share < 1:
+            new = replace(new, region=with_centres_of(new.region, old))
+        return new, tuning
 
     def _residual_solver(self, solver: BatchSolver, samples: np.ndarray) -> BatchSolver:
         old, space, targets = self.predictor, solver.space, solver.problem.targets

@@ -27,6 +27,9 @@ def read_file(file: Path, request: Request) -> np.ndarray:
     with file.open("rb") as stream:
         head = stream.read(_SIGNATURE_BYTES)
         stream.seek(0)
+        # DICOM's first 128 bytes are free, and scanners put a TIFF header there.
+        if head[128:] == b"DICM":
+            return read_dicom(request.series.get(file, [file]), request)
         for signature, name, library in _REFUSED:
             if head.startswith(signature):
                 raise ValueError(
@@ -35,8 +38,6 @@ def read_file(file: Path, request: Request) -> np.ndarray:
                 )
         if head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
             return read_tiff(stream, request)
-        if head[128:] == b"DICM":
-            return read_dicom(request.series.get(file, [file]), request)
         if file.name.lower().endswith(NIFTI_SUFFIXES):
             return read_nifti(file, request)
         is_deep_png = head.startswith(b"\x89PNG") and head[24:25] == b"\x10"

@@ -52,7 +52,7 @@ class Reader:
 
     def samples(self, files: Sequence[Path]) -> list[Path]:
         """Where volumes are asked for, the first slice of a DICOM series stands for them all."""
-        series = dicom_series(files) if self.request.depth else {}
+        series = dicom_series([*dict.fromkeys(files)]) if self.request.depth else {}
         self.request.series.update(series)
         others = {file for members in series.values() for file in members[1:]}
         return [file for file in files if file not in others]

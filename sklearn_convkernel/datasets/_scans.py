@@ -16,6 +16,7 @@ from ._request import Request
 # As a radiologist sees them: slices from the head down, rows from the front, and the patient's
 # right on the left.
 _DIRECTIONS = "IPL"
+_MOST_SPACING_RATIO = 10
 
 
 def read_nifti(file: Path, request: Request) -> np.ndarray:
@@ -35,20 +36,32 @@ def read_dicom(files: Sequence[Path], request: Request) -> np.ndarray:
         values = np.stack(
             [np.atleast_3d(_frame(pydicom.pixels, *at, request.raw)) for at in frames]
         )
-        cosines = _group(*frames[0], "PlaneOrientationSequence").get("ImageOrientationPatient")
+        cosines = [
+            _group(*at, "PlaneOrientationSequence").get("ImageOrientationPatient") for at in frames
+        ]
         places = [_group(*at, "PlanePositionSequence").get("ImagePositionPatient") for at in frames]
-        if not cosines or not all(places):
+        if not (all(cosines) and all(places)):
             return _turned(values, None, request)
-        across, down = np.reshape(cosines, (2, 3)).astype(float)
+        if np.ptp(np.array(cosines, float), axis=0).max() > 0.01:
+            raise ValueError("a DICOM series in several planes; take out any scout images")
+        across, down = np.reshape(cosines[0], (2, 3)).astype(float)
         heights = np.array(places, float) @ (normal := np.cross(across, down))
-        if len(np.unique(heights)) < len(heights):
-            raise ValueError(
-                "a DICOM series with several images in one place; keep one echo or time"
-            )
+        is_placed = len(sets) > 1 or np.ptp(heights)
         affine = np.eye(4)
         # DICOM's first two coordinates run against NIfTI's.
         affine[:3, :3] = np.column_stack([normal, down, across]) * [[-1], [-1], [1]]
-        return _turned(values[heights.argsort()], affine, request)
+        return _turned(values[_even_slices(heights)] if is_placed else values, affine, request)
+
+
+def _even_slices(heights: np.ndarray) -> np.ndarray:
+    """The slices in their order, each repeated to fill the gap to the next."""
+    gaps = np.diff(np.sort(heights))
+    if gaps.max() >= _MOST_SPACING_RATIO * gaps.min():
+        raise ValueError(
+            "a DICOM series with several images in one place, or many missing; keep one echo or "
+            "time, and all its slices"
+        )
+    return heights.argsort().repeat([*np.rint(gaps / gaps.min()).astype(int), 1])
 
 
 def dicom_series(files: Sequence[Path]) -> dict[Path, list[Path]]:
@@ -56,11 +69,10 @@ def dicom_series(files: Sequence[Path]) -> dict[Path, list[Path]]:
     series = defaultdict(list)
     for file in files:
         # Any other file, and any fault in it, is met when its turn comes.
-        with suppress(Exception), file.open("rb") as stream:
-            if stream.read(132)[128:] == b"DICM":
-                own = import_extra("pydicom", "medical").dcmread(file, stop_before_pixels=True)
-                if int(own.get("NumberOfFrames") or 1) == 1:
-                    series[file.parent, own.SeriesInstanceUID].append(file)
+        with suppress(Exception):
+            own = import_extra("pydicom", "medical").dcmread(file, stop_before_pixels=True)
+            if int(own.get("NumberOfFrames") or 1) == 1:
+                series[file.parent, own.SeriesInstanceUID].append(file)
     return {members[0]: members for members in series.values()}
 
 

@@ -20,7 +20,7 @@ _INTERLEAVED, _UNASSOCIATED_ALPHA, _FAX = 1, 2, (2, 3, 4)
 
 
 def read_tiff(stream: BinaryIO, request: Request) -> np.ndarray:
-    with open_tiff(stream) as tiff:
+    with open_tiff(stream, request) as tiff:
         parts, masks = find_image(tiff)
         page, (height, width) = parts[0].keyframe, _common_sides(parts, request)
         n_bands = sum(math.prod(part.shape) for part in parts) // (height * width)

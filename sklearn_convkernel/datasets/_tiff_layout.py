@@ -14,12 +14,18 @@ _MASK_PHOTOMETRIC = 4
 _FEW_BANDS = 16
 
 
-def open_tiff(stream: BinaryIO) -> Any:
+def open_tiff(stream: BinaryIO, request: Request) -> Any:
     """Without the metadata that would pull in other files. Its pages hold all that this one has."""
     from tifffile import TiffFile
 
     tiff = TiffFile(stream, is_mmstack=False, is_ndtiff=False)
     if tiff.is_ome and len(set(re.findall(r"urn:uuid:[\w-]+", tiff.ome_metadata or ""))) > 1:
+        depth, n_pages = int(re.findall(r'SizeZ="(\d+)"', tiff.ome_metadata)[0]), len(tiff.pages)
+        if min(depth, n_pages) > 1 and not (request.depth and n_pages == depth):
+            raise ValueError(
+                "one file of an OME set with a depth; give size three sides if its pages are just "
+                "the slices, or else save each volume as an OME file of its own"
+            )
         tiff.is_ome = False
     return tiff
 
@@ -30,7 +36,7 @@ def find_image(tiff: Any) -> tuple[list[Any], list[Any]]:
     first = tiff.pages.first
     is_alone = len(tiff.pages) == 1 and not first.subifds and not first.is_stk
     # Parsing series costs as much as decoding a small photo.
-    if is_alone and not first.is_imagej and "truncated" not in first.description:
+    if is_alone and not first.is_imagej and not re.search('truncated|"axes"', first.description):
         return [first], []
     # Without metadata, tifffile would sort the pages by their compression and size.
     is_plain = tiff.series[0].kind == "generic"
@@ -71,8 +77,9 @@ def named_axes(part: Any, request: Request) -> str:
     axes = part.axes
     if "Y" not in axes or "X" not in axes:
         axes = part.keyframe.axes.rjust(len(part.shape), "Q")
-    if axes == "QYX" and not request.depth and _has_bands_last(part.shape, request.size):
-        return "YXC"
+    may_end_in_bands = re.fullmatch("QQ+YX" if request.depth else "Q+YX", axes)
+    if may_end_in_bands and _has_bands_last(part.shape[-3:], request.size):
+        axes = f"{axes[1:]}C"
     return re.sub("[QIT]", "Z", axes, count=1) if request.depth and "Z" not in axes else axes
 
 

@@ -19,6 +19,7 @@ from ..nuisances._penalty import PenalisedFeatures, as_matrix
 
 _KERNELS = ("linear", "rbf", "laplacian", "poly")
 _PROBE_ROWS, _MOST_ROUNDING = 8, 5e-5
+_FLOAT32_ROUNDING = 2**-24
 
 
 class LinearHead(torch.nn.Module):
@@ -143,10 +144,9 @@ class ExportedModel(torch.nn.Module):
         self.is_wide = any(_needs_wide_scores(predictor) for _, predictor in members)
         settings = self.is_wide, novelty is not None
         self.members = torch.nn.ModuleList(Member(w, at, *settings) for w, at in members)
-
-    @property
-    def reads_wide(self) -> bool:
-        return any(isinstance(part, ChannelScaling) and part.is_wide for part in self.modules())
+        self.reads_wide = _is_table_with_offset(members[0][1]) or any(
+            isinstance(part, ChannelScaling) and part.is_wide for part in self.modules()
+        )
 
     def forward(self, samples: torch.Tensor) -> Any:
         dtype = torch.float64 if samples.dtype == torch.float64 else torch.float32
@@ -155,7 +155,8 @@ class ExportedModel(torch.nn.Module):
         scores, distances = (reduce(torch.add, own) for own in parts)
         results: dict[str, Any] = {"scores": scores}
         if self.link:
-            results["probabilities"] = self.link(scores).to(dtype)
+            # ONNX Runtime has no softplus in float64.
+            results["probabilities"] = self.link(scores.float()).to(dtype)
         if self.novelty:
             results["novelty"] = self.novelty(distances.to(self.novelty.knots.dtype), scores).to(
                 dtype
@@ -195,6 +196,16 @@ def _rounded(block: torch.Tensor) -> torch.Tensor:
     """As `Int8Block` rounds. The gradient passes straight through."""
     steps = int8_steps(block.detach())[:, None]
     return block + ((block / steps).round() * steps - block).detach()
+
+
+def _is_table_with_offset(predictor: Any) -> bool:
+    """Whether float32 would round off how the rows differ, as with a column of timestamps."""
+    design, region = predictor.design, predictor.region
+    if design.source or design.channels or not region:
+        return False
+    return bool(
+        _FLOAT32_ROUNDING * np.abs(region["origin"]).max() > _MOST_ROUNDING * region["unit"]
+    )
 
 
 def _needs_wide_scores(predictor: Any) -> bool:

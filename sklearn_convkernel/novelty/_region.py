@@ -138,6 +138,15 @@ def fit_region(
     return region, held_out._replace(distances=distances[held_out.rows])
 
 
+def with_centres_of(region: Any, other: Any) -> Any:
+    """Either may be None."""
+    if not (region and other):
+        return region
+    sketches = other["origin"] + other["unit"] * other["centres"].astype(float)
+    added = (sketches - region["origin"]) / region["unit"]
+    return region | {"centres": np.vstack([region["centres"], added], dtype=np.float32)}
+
+
 def _changes(
     features: FeatureMatrix, rows: np.ndarray, like: torch.Tensor
 ) -> tuple[torch.Tensor, np.ndarray]:

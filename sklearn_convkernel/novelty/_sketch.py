@@ -36,7 +36,7 @@ class Sketch:
         self.signs = to_tensor(signs(features.n_columns), device, np.float64)
         # Rows that are never read take no memory on the host.
         self.sums = empty((len(features), self.width), device, np.float64)
-        self.is_read = np.zeros(len(features), bool)
+        self.n_added = np.zeros(len(features), int)
         self.origin = self.sums.new_zeros(1, self.width)
         if features.origin is not None:
             origin = to_tensor(features.origin[None], device, np.float64)
@@ -47,6 +47,10 @@ class Sketch:
     def features(self) -> FeatureMatrix:
         return replace(self._features, on_read=self._add)
 
+    @property
+    def is_read(self) -> np.ndarray:
+        return self.n_added == len(self.signs)
+
     def of(self, rows: np.ndarray) -> torch.Tensor:
         """The sums (rows, width) on the host. Rows that nothing has read are read now."""
         for _ in self.features.passes(rows[~self.is_read[rows]]):
@@ -54,9 +58,14 @@ class Sketch:
         return self.sums[rows].to(HOST)
 
     def _add(self, rows: Rows, columns: slice, block: Block) -> None:
-        if self.is_read[rows].all():
+        # Two reads of a row may take turns, as those of a kernel's two sides do.
+        n_added = self.n_added[rows]
+        is_due = n_added == columns.start if columns.start else n_added < len(self.signs)
+        if not is_due.any():
             return
         own, bands = self.signs[columns], float64_bands(block)
         sums = torch.cat([folded(values * own, columns.start, self.width) for _, values in bands])
+        if not is_due.all():
+            rows, sums = np.arange(len(self.sums))[rows][is_due], sums[np.flatnonzero(is_due)]
         self.sums[rows] = sums + (self.sums[rows] if columns.start else self.origin)
-        self.is_read[rows] = columns.stop == len(self.signs)
+        self.n_added[rows] = columns.stop

@@ -11,7 +11,7 @@ import torch
 from .._pixels.channels_mixin import trusted_pixels
 from .._runtime.device import to_numpy
 from .._runtime.lazy import PART_BYTES
-from .._runtime.memory import spans
+from .._runtime.memory import HOST, require_memory, spans
 from ..design._design import Design
 from ..design._feature_matrix import FeatureMatrix
 from ..design._kernels import NamedKernel
@@ -52,6 +52,10 @@ def penalise(
         return design, features
     if not (pairs := Pairs(data.X, check_nuisances(nuisances), design.axes(data.X))):
         return design, features
+    if is_dual:
+        n_bytes = 4 * len(pairs) * features.samples.nbytes // len(data)
+        what = f"A dual model's {len(pairs):,} pairs of changed samples"
+        require_memory(n_bytes, HOST, what, "Use kernel='linear', or set nuisances=None.")
     changed: list[np.ndarray] = []
 
     def parts() -> Iterator[tuple[np.ndarray, FeatureMatrix, np.ndarray]]:

@@ -54,9 +54,6 @@ class ImageRecipe:
 
     def features(self, choice: Choice, is_pilot: bool = False) -> Any:
         networks = self._networks(choice, is_pilot, count_views(choice.invariance))
-        if choice.stride:
-            layout = anti_aliased_layout(self.axes.planes_shape[-2:], stride=True)
-            networks.set_params(architecture=layout, filters="adapted")
         return networks.set_params(**self.layout)
 
     def around(self, step: Any, choice: Choice) -> Any:
@@ -71,12 +68,18 @@ class ImageRecipe:
         effort = self.effort * min(1, _FULL_BUDGET_SIDE / math.sqrt(math.prod(sides)))
         if is_pilot:
             effort = min(effort, max(_PILOT_SHARE * effort, _LEAST_PILOT_EFFORT))
-        width = len(window_names(choice.windows)) * int(anti_aliased_layout(sides)[-1])
-        return MyrtleRandomFeatures(
+        layout = anti_aliased_layout(sides, choice.stride)
+        width = len(window_names(choice.windows)) * int(layout[-1])
+        networks = MyrtleRandomFeatures(
             n_components=math.ceil(effort * min(most, n_runs // max(1, n_views))) * width,
             windows=choice.windows,
             invariance=choice.invariance,
             outliers=choice.outliers,
+        )
+        return (
+            networks.set_params(architecture=layout, filters="adapted")
+            if choice.stride
+            else networks
         )
 
 

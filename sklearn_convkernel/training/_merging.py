@@ -14,6 +14,7 @@ import numpy as np
 from sklearn.model_selection import check_cv
 from sklearn.utils import check_array
 
+from .._runtime.lazy import PART_BYTES, is_memory_map
 from .._runtime.memory import HOST, require_memory, spans
 from .._sklearn.inputs import unmasked
 from ._copies import is_designed, row_ids, rows_repeat_by_chance
@@ -39,9 +40,13 @@ def validate_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
 
 
 def merged(data: TrainingSet, most_rows: int, is_kernel: bool) -> TrainingSet:
-    """Without rows of zero weight and, up to `most_rows` distinct ones, merged and sorted."""
+    """Without rows of zero weight and, up to `most_rows` distinct ones, merged and sorted.
+
+    A large memory map is not, since that would read it all into memory.
+    """
     X, y, weights, groups, cv = data.X, data.y, data.sample_weights, data.groups, data.cv
     present = np.flatnonzero(weights)
+    most_rows *= X.nbytes <= PART_BYTES or not is_memory_map(X)
     n_sketches = len(np.unique(row_sketches(X)[present]))
     is_plain = n_sketches == len(present) and not np.ptp(weights[present])
     contents = None if is_plain or n_sketches > most_rows else _contents(X, present, most_rows)

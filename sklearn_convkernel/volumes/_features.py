@@ -73,8 +73,8 @@ class VolumeFeatures(ImageStep):
         one voxel with that many channels, and a wider row is refused.
     data_format : {"auto", "channels_first", "channels_last"}, default="auto"
         For five axes. "auto" takes as channels the one end axis that has size 1, 3 or 4, or lies
-        beside square slices. Where those rules say nothing, it takes a last axis that is no longer
-        than the first, and otherwise raises.
+        beside square slices, or else the last axis. It raises if that is the longer end, unless
+        both rules name it.
     device : str, default="auto"
         "cpu", "cuda" or "cuda:<n>", for the steps. "auto" is CUDA where there is one.
     n_jobs : int, default=None
@@ -117,7 +117,7 @@ class VolumeFeatures(ImageStep):
     (5, 23040)
     """
 
-    reads_in_parts, learns_from_labels = True, False
+    reads_in_parts, learns_from_labels, _hands_settings_on = True, False, True
     spatial_dims: ClassVar = 3
 
     def __init__(

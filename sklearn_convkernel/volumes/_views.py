@@ -23,7 +23,11 @@ def views_along(volumes: torch.Tensor, axis: int, n_slabs: int, extremes: bool) 
     parts = []
     for project in (torch.mean, torch.amax, torch.amin) if extremes else (torch.mean,):
         own = torch.stack([project(slab, dim) for slab in slabs], dim=1)
-        parts.append(torch.cat([project(own, 1, True), own], dim=1) if count > 1 else own)
+        if count > 1:
+            # The mean of overlapping slabs would weigh the slices unevenly.
+            whole = volumes.mean(dim) if project is torch.mean else project(own, 1)
+            own = torch.cat([whole[:, None], own], dim=1)
+        parts.append(own)
     return torch.cat(parts, dim=2).flatten(0, 1)
 
 

@@ -298,3 +298,12 @@ def test_the_display_draws_each_image_above_its_map_with_labels_as_text(digits):
     pyplot.close(display.figure_)
     with pytest.raises(ValueError, match="at most 16"):
         HeatMapDisplay.from_estimator(model, digits[0])
+
+
+def test_onnx_takes_a_float64_table_with_timestamps(rng, tmp_path):
+    X = rng.uniform(0, 300, (100, 2))
+    y, X = X[:, 0] > 150, np.add(X, [1.7e9, 0])
+    model = BoostedExpmKernelClassifier(random_state=0).fit(X, y)
+    model.to_onnx(tmp_path / "m.onnx")
+    results = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"samples": X})
+    assert_close(results[1], model.predict_proba(X))

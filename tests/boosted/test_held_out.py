@@ -109,3 +109,24 @@ def test_the_display_shows_a_wrong_label_first_and_names_as_text(digits, kind):
     assert_array_equal(display.images[0], X[9].transpose(2, 0, 1))
     with pytest.raises(ValueError, match=f"the {len(X)} images of fit"):
         HeldOutDisplay.from_estimator(model, X[:5], y[:5])
+
+
+@pytest.mark.parametrize("relation", ["copies", "groups"])
+def test_a_warm_start_holds_out_no_relative_of_what_it_has_learned(rng, relation):
+    scenes, labels = rng.standard_normal((80, 16, 16)), rng.integers(2, size=80)
+    groups = np.r_[:60, np.tile(np.arange(80), 3)]
+    noise = rng.normal(0, 1e-3 if relation == "copies" else 0.7, (300, 16, 16))
+    X, y = scenes[groups] + noise, labels[groups]
+    model = BoostedExpmKernelClassifier(warm_start=True, flow_time=1.0, max_iter=3, random_state=0)
+    model.fit(X[:60], y[:60]).fit(X, y, groups=groups if relation == "groups" else None)
+    assert_array_equal(model.held_out_mask_, groups >= 60)
+    assert model.held_out_score_ < 0.75
+
+
+def test_a_target_may_be_zero_on_every_held_out_row(rng):
+    X = rng.standard_normal((40, 5))
+    y = np.column_stack([X[:, 0], 1e5 * (np.arange(40) == 0)])
+    model = BoostedExpmKernelRegressor(cv=[(np.arange(30), np.arange(30, 40))]).fit(X, y)
+    assert model.held_out_score_ == pytest.approx(
+        r2_score(y[30:], model.held_out_predictions_[30:])
+    )

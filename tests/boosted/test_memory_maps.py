@@ -8,6 +8,8 @@ from sklearn_convkernel._pixels import channels
 from sklearn_convkernel._runtime import lazy
 from sklearn_convkernel.design import _plan
 from sklearn_convkernel.myrtle.features import _features, _tiles
+from sklearn_convkernel.training import _merging
+from sklearn_convkernel.training._set import TrainingSet
 from sklearn_convkernel.whitening import _zca
 from tests.memory import needs_glibc, peak_growth
 
@@ -62,3 +64,11 @@ def test_no_float_copy_of_a_memory_map_is_made(rng, tmp_path, monkeypatch):
     model.fit(mapped[:300], targets[:300])
     peak = peak_growth(lambda: model.fit(mapped, targets).predict(mapped))
     assert peak < 0.4 * 4 * mapped.size
+
+
+def test_weights_do_not_bring_a_large_map_into_memory(digits, tmp_path, monkeypatch):
+    np.save(tmp_path / "X.npy", digits[0])
+    X, weights = np.load(tmp_path / "X.npy", mmap_mode="r"), 1.0 + np.arange(300) % 2
+    monkeypatch.setattr(_merging, "PART_BYTES", X.nbytes - 1)
+    data = TrainingSet(X, digits[1], weights, None, 5, True)
+    assert _merging.merged(data, 4000, is_kernel=False).X is X

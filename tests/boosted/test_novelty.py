@@ -7,6 +7,7 @@ import torch
 from numpy.testing import assert_allclose
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.distance import cdist
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold
 
@@ -133,3 +134,44 @@ def test_the_largest_default_model_of_ten_classes_is_under_3_mb(digits):
     windows = "mean", "quadrants", "max"
     model = ConvKernelClassifier(invariance=None, windows=windows, whiten=True)
     assert len(pickle.dumps(model.fit(*digits))) < 2.9e6
+
+
+@pytest.mark.parametrize("n_new", [120, 60])
+def test_after_a_warm_start_the_images_of_both_fits_are_usual(rng, n_new):
+    marks, y = 5 * rng.standard_normal((2, 8, 8)), np.arange(120) % 2
+    cameras = [marks[y] + rng.normal(at, 4, (120, 8, 8)) for at in rng.normal(100, 15, (2, 8, 8))]
+    model = BoostedExpmKernelClassifier(warm_start=True, max_iter=4, random_state=0)
+    model.fit(cameras[0], y).fit(cameras[1][:n_new], y[:n_new])
+    for images in cameras:
+        model.predict(images)  # It would warn.
+        assert np.median(model._members()[0][1].outputs_and_distances(images)[1]) < 1
+
+
+def test_reads_that_take_turns_enter_the_sketch_once(rng):
+    X = rng.standard_normal((6, 7000))
+    matrix = FeatureMatrix(X, None, 7000, torch.device("cpu"), False)
+    sketch, rows = Sketch(matrix), np.arange(6)
+    blocks = [*zip(*(sketch.features.blocks(at) for at in (rows[:4], rows[2:])), strict=True)]
+    assert len(blocks) > 2
+    assert_allclose(sketch.of(rows), Sketch(matrix).of(rows))
+
+
+def test_many_samples_are_sketched_in_parts(digits, monkeypatch):
+    model = BoostedExpmKernelClassifier(random_state=0).fit(*digits)
+    whole, counts, start = model.novelty(digits[0]), [], Sketch.__init__
+    monkeypatch.setattr("sklearn_convkernel.boosted._predictor._SKETCHES_AT_ONCE", 128)
+    monkeypatch.setattr(
+        Sketch, "__init__", lambda self, at: counts.append(len(at)) or start(self, at)
+    )
+    assert_allclose(model.novelty(digits[0]), whole)
+    assert counts == [128, 128, 44]
+
+
+@pytest.mark.parametrize("batch_size", [2560, 100])
+def test_a_step_that_learns_from_labels_raises_no_false_alarms(rng, batch_size):
+    y = np.arange(450) % 3
+    X = 0.3 * rng.standard_normal((3, 100))[y] + rng.standard_normal((450, 100))
+    model = BoostedExpmKernelClassifier(
+        preprocess=LinearDiscriminantAnalysis(), batch_size=batch_size, random_state=0
+    )
+    assert np.mean(model.fit(X[:150], y[:150]).novelty(X[150:]) > 0.9) < 0.2

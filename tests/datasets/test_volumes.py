@@ -131,3 +131,55 @@ def test_damaged_scans_are_listed(root, save, stack):
         save(name, content)
     data = load_images(root, (5, 4, 4), skip_broken=True)
     assert (len(data.images), len(data.skipped)) == (1, 3)
+
+
+def write_series(folder, heights, uid=None, plane=(1, 0, 0, 0, 1, 0)):
+    tags = {
+        "SeriesInstanceUID": (uid := uid or generate_uid()),
+        "ImageOrientationPatient": [*plane],
+    }
+    for at in heights:
+        pixels = np.full((4, 4), at, np.uint16)
+        write_dicom(folder / f"{at}.dcm", pixels, ImagePositionPatient=[0, 0, -at], **tags)
+    return uid
+
+
+def test_slices_fill_their_gaps_and_a_series_may_be_listed_twice(root):
+    write_series(root / "a", [0, 1, 2, 4, 6])
+    write_series(root / "b", range(7))
+    levels = load_images([root / "a", root / "b", root / "a"], (7, 4, 4)).images[:, :, 0, 0, 0]
+    assert levels.tolist() == [[0, 1, 2, 4, 4, 6, 6], [*range(7)], [0, 1, 2, 4, 4, 6, 6]]
+
+
+@pytest.mark.parametrize(
+    ("height", "plane", "cause"),
+    [(1.001, (1, 0, 0, 0, 1, 0), "in one place"), (1.5, (1, 0, 0, 0, 0, -1), "several planes")],
+)
+def test_an_echo_or_a_scout_in_a_series_is_named(root, height, plane, cause):
+    write_series(root, [height], write_series(root, range(4)), plane)
+    with pytest.raises(ValueError, match=cause):
+        load_images(root, (4, 4, 4))
+
+
+def test_frames_with_one_position_and_a_tiff_preamble_are_a_volume(root, load, stack):
+    place = {"ImageOrientationPatient": [1, 0, 0, 0, 1, 0], "ImagePositionPatient": [0, 0, 0]}
+    file = write_dicom(root / "1.dcm", stack[..., 0], **place)
+    file.write_bytes(b"II*\0" + file.read_bytes()[4:])
+    assert_array_equal(load(file), stack[::-1, ..., :1])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_stacks_that_tifffile_stores_in_another_shape(tiff, load, stack):
+    assert_array_equal(load(tiff(stack), (5, 20, 24), raw=True), stack)
+    file = tiff(stack[:3, ..., 0], metadata={"axes": "ZYX"})
+    assert_array_equal(load(file, raw=True), stack[:3, ..., :1])
+
+
+def test_a_file_of_an_ome_set_does_not_mix_its_channels_with_its_slices(tiff, load, stack):
+    links = "".join(f"<TiffData><UUID>urn:uuid:{at}</UUID></TiffData>" for at in range(2))
+    xml = f'<?xml version="1.0"?><OME><Image><Pixels SizeZ="5">{links}</Pixels></Image></OME>'
+    file = tiff(stack[..., 0], description=xml, metadata=None)
+    assert_array_equal(load(file, (5, 20, 24), raw=True), stack[..., :1])
+    file = tiff(np.moveaxis(stack, 3, 1).reshape(10, 20, 24), description=xml, metadata=None)
+    with pytest.raises(ValueError, match="one file of an OME set"):
+        load(file, (5, 20, 24))

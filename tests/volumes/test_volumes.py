@@ -111,3 +111,23 @@ def test_where_the_rules_disagree_the_error_names_both_readings():
         ConvKernelClassifier(spatial_dims=3).fit(np.zeros((4, 16, 16)), [0, 1, 0, 1])
     with pytest.raises(ValueError, match="volumes need VolumeFeatures"):
         MyrtleRandomFeatures().fit(np.zeros((4, 3, 16, 16, 1)))
+
+
+@pytest.mark.parametrize("shape", [(4, 20, 24, 2), (2, 16, 16, 8)], ids=str)
+def test_one_rule_does_not_make_the_longer_end_the_channels(shape):
+    with pytest.raises(ValueError, match="is ambiguous"):
+        VolumeFeatures().fit(np.zeros((4, *shape)))
+
+
+def test_every_slice_counts_alike_in_the_whole_volumes_mean():
+    one_bright_slice = np.eye(10)[:, :, None, None] * np.ones((2, 2))
+    features = VolumeFeatures(FunctionTransformer()).fit_transform(one_bright_slice)
+    assert_allclose(features[:, 0], features[0, 0], atol=1e-5)
+
+
+def test_the_inner_steps_keep_following_the_models_device(rng):
+    X, y = rng.standard_normal((12, 4, 8, 8, 1)), np.arange(12) % 2
+    model = ConvKernelClassifier(device="cpu", nuisances=None, **QUICK).fit(X, y)
+    assert {step.device for steps in model.estimator_.features_.steps_ for step in steps} == {
+        "auto"
+    }
