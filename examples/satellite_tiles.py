@@ -32,7 +32,7 @@ def draw_tile(grain: tuple[float, float]) -> np.ndarray:
     return np.rint(RANGES * (8 + scene + 0.5 * random.standard_normal(scene.shape))).astype("u2")
 
 
-labels = np.repeat(list(GRAIN), 200)
+labels = np.repeat(list(GRAIN), 120)
 tiles = np.stack([draw_tile(GRAIN[label]) for label in labels])
 
 with TemporaryDirectory() as folder:

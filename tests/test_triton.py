@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -95,9 +96,9 @@ def test_a_faulty_kernel_warns_once_and_gives_way(
     expected = clone(model).set_params(precision="float64").fit_transform(images)
     assert relative_error(fused(model).fit_transform(images), expected) < 1e-5
     monkeypatch.setattr(module, name, lambda *arguments: fault(launch(*arguments)))
-    with pytest.warns(UserWarning, match=message) as caught:
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         results = [fused(model).fit_transform(images) for _ in range(2)]
-    assert len(caught) == 1
+    assert [message in str(warning.message) for warning in caught] == [True]
     assert max(relative_error(result, expected) for result in results) < 1e-5
 
 
