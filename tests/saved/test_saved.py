@@ -26,8 +26,8 @@ def load(file):
     return pickle.loads(file.read_bytes())
 
 
-def test_every_earlier_format_has_a_folder_and_the_next_one_gets_every_estimator():
-    assert {f"format-{n}" for n in range(1, formats.FORMAT)} <= {at.name for at in FORMATS}
+def test_every_format_has_a_folder_and_a_new_one_gets_every_estimator():
+    assert {f"format-{n}" for n in range(1, formats.FORMAT + 1)} == {at.name for at in FORMATS}
     assert {type(model) for _, model, *_ in cases()} == set(CLASSES)
 
 
