@@ -20,7 +20,9 @@ def open_tiff(stream: BinaryIO, request: Request) -> Any:
 
     tiff = TiffFile(stream, is_mmstack=False, is_ndtiff=False)
     if tiff.is_ome and len(set(re.findall(r"urn:uuid:[\w-]+", tiff.ome_metadata or ""))) > 1:
-        depth, n_pages = int(re.findall(r'SizeZ="(\d+)"', tiff.ome_metadata)[0]), len(tiff.pages)
+        # The sizes may be in a companion file.
+        stated = re.search(r'SizeZ="(\d+)"', tiff.ome_metadata or "")
+        depth, n_pages = int(stated[1]) if stated else 1, len(tiff.pages)
         if min(depth, n_pages) > 1 and not (request.depth and n_pages == depth):
             raise ValueError(
                 "one file of an OME set with a depth; give size three sides if its pages are just "

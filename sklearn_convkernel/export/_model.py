@@ -144,7 +144,11 @@ class ExportedModel(torch.nn.Module):
         self.is_wide = any(_needs_wide_scores(predictor) for _, predictor in members)
         settings = self.is_wide, novelty is not None
         self.members = torch.nn.ModuleList(Member(w, at, *settings) for w, at in members)
-        self.reads_wide = _is_table_with_offset(members[0][1]) or any(
+        self.is_table_with_offset = _is_table_with_offset(members[0][1])
+
+    @property
+    def reads_wide(self) -> bool:
+        return self.is_table_with_offset or any(
             isinstance(part, ChannelScaling) and part.is_wide for part in self.modules()
         )
 

@@ -307,3 +307,10 @@ def test_onnx_takes_a_float64_table_with_timestamps(rng, tmp_path):
     model.to_onnx(tmp_path / "m.onnx")
     results = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"samples": X})
     assert_close(results[1], model.predict_proba(X))
+
+
+def test_a_module_that_is_cast_to_float32_no_longer_reads_float64(digits):
+    X = digits[0].astype(np.int32) + 10**9
+    module = BoostedExpmKernelClassifier(preprocess=ZCATransformer()).fit(X, digits[1]).to_torch()
+    assert module.reads_wide
+    assert not module.float().reads_wide

@@ -183,3 +183,10 @@ def test_a_file_of_an_ome_set_does_not_mix_its_channels_with_its_slices(tiff, lo
     file = tiff(np.moveaxis(stack, 3, 1).reshape(10, 20, 24), description=xml, metadata=None)
     with pytest.raises(ValueError, match="one file of an OME set"):
         load(file, (5, 20, 24))
+
+
+def test_an_ome_file_whose_sizes_are_in_a_companion_file_gives_its_pages(tiff, load, stack):
+    link = '<BinaryOnly MetadataFile="all.companion.ome" UUID="urn:uuid:1"/>'
+    xml = f'<?xml version="1.0"?><OME UUID="urn:uuid:0">{link}</OME>'
+    file = tiff(stack[..., 0], description=xml, metadata=None)
+    assert_array_equal(load(file, (5, 20, 24), raw=True), stack[..., :1])
