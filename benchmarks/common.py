@@ -15,7 +15,6 @@ from sklearn_convkernel.datasets import load_image_folder
 N_TEST = 2000
 # For figures on the solver alone: steps that stay the same when the defaults get better.
 WHOLE_IMAGE_ZCA = {"method": "global", "scale_channels": False}
-MYRTLE5 = {"architecture": "myrtle5", "scale_channels": False}
 
 
 class Data(NamedTuple):

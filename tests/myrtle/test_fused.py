@@ -53,6 +53,14 @@ def test_fused_equals_torch(rng, architecture, shape):
     assert_backends_agree(rng.standard_normal((19, *shape)), architecture, n_components=300)
 
 
+@pytest.mark.parametrize("invariance", ["flip", "dihedral"])
+@pytest.mark.parametrize("shape", [(2, 8, 8), (2, 9, 9), (2, 6, 11)])
+@pytest.mark.parametrize("n_images", [2, 19])
+def test_fused_makes_the_views_that_torch_does(rng, invariance, shape, n_images):
+    images = rng.standard_normal((n_images, *shape))
+    assert_backends_agree(images, "auto", n_components=900, invariance=invariance, **NEW_STEPS)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_fused_equals_torch_on_random_layouts(seed):
     rng = np.random.default_rng(seed)

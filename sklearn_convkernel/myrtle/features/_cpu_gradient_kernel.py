@@ -19,38 +19,11 @@ from ..._runtime.vectors import (
     store,
     where_positive,
 )
-from ._cpu_kernel import (
-    NARROW,
-    NETWORKS_PER_STEP,
-    TILE_ROWS,
-    WIDE,
-    add_blurred,
-    load_images,
-    make_strip,
-    run_strip,
-)
+from ._cpu_kernel import NETWORKS_PER_STEP, inside, load_images, run_layer
+from ._cpu_strips import NARROW, TILE_ROWS, WIDE, make_strip
 
-_narrow, _wide = make_strip(NARROW, False, -np.inf), make_strip(WIDE, False, -np.inf)
+_narrow, _wide = make_strip(NARROW, None, -np.inf), make_strip(WIDE, None, -np.inf)
 _inner = numba.njit(no_cpython_wrapper=True, _nrt=False)
-
-
-@_inner
-def _forward(
-    arena: Any, weights: Any, source: Any, start: int, kept: Any, target: Any, layer: Any, own: Any
-) -> None:
-    """One layer of the networks `own` (first, count). Without pooling, `kept` is `target`."""
-    c_out, first_out = layer.c_out * own[1], layer.c_out * own[0]
-    bank = layer.start + first_out * layer.c_in * 9, layer.offsets + first_out, layer.c_in, c_out
-    for y in range(0, kept.height, TILE_ROWS):
-        rows = start + layer.step * y * source.pitch, source.pitch, source.area
-        shape = kept.height - y, kept.width
-        to = kept.start + (y + 1) * kept.pitch + 1, kept.pitch, kept.area
-        run_strip(arena, weights, rows, to, bank, shape, False, layer.step)
-        if layer.blurred:
-            add_blurred(arena, to, target, c_out, y // 2)
-        elif layer.pooled:
-            to = target.start + (y // 2 + 1) * target.pitch + 1, target.pitch, target.area
-            run_strip(arena, weights, rows, to, bank, shape, True, layer.step)
 
 
 @_inner
@@ -126,15 +99,13 @@ def _undo_stride(arena: Any, kept: Any, spread: Any, layer: Any, n_channels: int
 @_inner
 def _backward(arena: Any, weights: Any, kept: Any, target: Any, to: int, bank: Any) -> None:
     for y in range(0, kept.height, TILE_ROWS):
-        rows, shape = (
-            (kept.start + y * kept.pitch, kept.pitch, kept.area),
-            (kept.height - y, kept.width),
-        )
+        rows = kept.start + y * kept.pitch, kept.pitch, kept.area
+        shape = y, kept.height, kept.width
         place = to + (y + 1) * target.pitch + 1, target.pitch, target.area
         if bank[3] <= NARROW:
-            _narrow(arena, weights, rows, place, bank, shape)
+            _narrow(arena, weights, rows, place, place, bank, shape)
         else:
-            _wide(arena, weights, rows, place, bank, shape)
+            _wide(arena, weights, rows, place, place, bank, shape)
 
 
 @entry_point
@@ -160,24 +131,15 @@ def run_lanes_backward(
     n_layers, width, zeros = len(filters), filters[0].c_out, filters[0].offsets
     load_images(images, arena, values[0])
     for first in range(first_network, end_network, NETWORKS_PER_STEP):
-        own = first, np.intp(NETWORKS_PER_STEP)
-        _forward(arena, weights, values[0], values[0].start, kept[0], values[1], filters[0], own)
+        step, source = (first, NETWORKS_PER_STEP), (values[0], values[0].start)
+        run_layer(arena, weights, filters[0], step, source, values[1], inside(kept[0]))
         for network in range(first, first + NETWORKS_PER_STEP):
             # The first layer's planes hold all the step's networks.
             shift = (network - first) * width * values[1].area
             for depth in range(1, n_layers):
-                start = values[depth].start + shift * (depth == 1)
-                own = network, np.intp(1)
-                _forward(
-                    arena,
-                    weights,
-                    values[depth],
-                    start,
-                    kept[depth],
-                    values[depth + 1],
-                    filters[depth],
-                    own,
-                )
+                source = values[depth], values[depth].start + shift * (depth == 1)
+                target, own = values[depth + 1], inside(kept[depth])
+                run_layer(arena, weights, filters[depth], (network, 1), source, target, own)
             last, moved = values[n_layers], shift * (n_layers == 1)
             to = slopes[n_layers].start + moved
             _spread_windows(

@@ -10,7 +10,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..._runtime.device import to_numpy
 from ..._runtime.vectors import LANES, aligned_zeros, round_up
 from .._layout import POOL, Layer
-from ._cpu_kernel import FILTERS, NETWORKS_PER_STEP, PLANES, TILE_COLUMNS, TILE_ROWS
+from ._cpu_kernel import FILTERS, NETWORKS_PER_STEP, PLANES
+from ._cpu_strips import TILE_COLUMNS, TILE_ROWS
 
 # Packed weights live as long as their filters, which a fitted transformer keeps between calls.
 _PACKED = WeakTensorKeyDictionary()
@@ -64,9 +65,8 @@ def filter_table(layers: tuple[Layer, ...], n_networks: int) -> np.ndarray:
 
 @lru_cache(maxsize=32)
 def plane_table(layers: tuple[Layer, ...]) -> tuple[np.ndarray, int]:
-    """Where the image, each layer's output and the strip to be blurred lie, and their length."""
-    shapes = _shapes(layers)
-    return _place([*shapes, (max(shape[0] for shape in shapes[1:]), TILE_ROWS, layers[0].width)])
+    """Where the image and each layer's output lie, and their length."""
+    return _place(_shapes(layers))
 
 
 @lru_cache(maxsize=32)
@@ -94,7 +94,8 @@ def _shapes(layers: Sequence[Layer]) -> list[tuple[int, int, int]]:
 
 
 def _place(shapes: Sequence[tuple[int, int, int]]) -> tuple[np.ndarray, int]:
-    rows, start = [], 0
+    """After a spare row, which is as long as any."""
+    rows, start = [], shapes[0][2]
     for count, height, width in shapes:
         pitch = round_up(width, TILE_COLUMNS) + 2
         area = (round_up(height, TILE_ROWS) + 2) * pitch

@@ -19,6 +19,7 @@ from ._cpu_memory import by_lane, filter_table, gradient_plane_table, packed_wei
 from ._windows import Windows
 
 IMAGES_PER_GROUP = LANES
+MAKES_VIEWS = True
 
 # Several tasks per thread keep fast and slow cores busy until the end.
 _TASKS_PER_THREAD = 4
@@ -68,8 +69,12 @@ def run_networks(
     offsets: Sequence[torch.Tensor] | None,
     layers: Sequence[Layer],
     windows: Windows,
+    n_views: int = 1,
 ) -> torch.Tensor:
-    """The last activations, pooled over each window: (images, networks, windows, c_out)."""
+    """The last activations, pooled over each window: (images, networks, windows, c_out).
+
+    They are summed over two mirror views or, of square images, over eight.
+    """
     lanes, pixels = _Lanes.choose(len(images), len(filters[0])), to_numpy(images.contiguous())
     weights = packed_weights(filters, offsets, lanes.n_networks)
     planes, n_vectors = plane_table(tuple(layers))
@@ -80,7 +85,7 @@ def run_networks(
     def run(task: tuple[slice, slice], arena: np.ndarray) -> None:
         rows, runs = task
         out = outputs[rows].reshape(-1, *shape)
-        run_lanes(pixels[rows], weights, *tables, arena, out, runs.start, runs.stop)
+        run_lanes(pixels[rows], weights, *tables, arena, out, runs.start, runs.stop, n_views)
 
     lanes.map(run, planes, n_vectors)
     return torch.from_numpy(outputs).flatten(1, 2)[:, : len(filters[0])]

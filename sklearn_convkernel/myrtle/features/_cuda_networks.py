@@ -17,6 +17,7 @@ from ._cuda_kernel import convolve, pool_windows
 from ._windows import Windows
 
 IMAGES_PER_GROUP = 128
+MAKES_VIEWS = False
 _MOST_PER_GRID_AXIS = 2**16 - 1
 # For each kind of pooling: a strip's rows, its most output channels, and a program's warps.
 _STRIPS = {BLUR: (8, 2, 4), POOL: (4, 8, 4), STRIDE: (4, 2, 4), None: (2, 8, 1)}

@@ -562,7 +562,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
             backend.IMAGES_PER_GROUP,
             self.n_networks_ * len(window_names(self.windows_)),
         )
-        run = backend.run_networks
+        settings = self.bias_, self.invariance_, backend.run_networks
         for rows in spans(len(images), max(1, tile_rows // group) * group):
             tile = images[rows]
             tile = (
@@ -572,7 +572,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
             )
             with full_precision(device):
                 outputs = network_features(
-                    tile, networks, self.bias_, self.invariance_, run, len(tile) < group
+                    tile, networks, *settings, len(tile) < group, backend.MAKES_VIEWS
                 )
             yield outputs[:, :n_columns].div_(math.sqrt(n_outputs)).sub_(mean).div_(scale)
 

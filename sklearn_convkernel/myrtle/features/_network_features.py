@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .._layout import Layer, Layout, trace_layers
-from .._views import mirror_views, network_inputs, nonzero
+from .._views import count_views, mirror_views, network_inputs, nonzero
 from ._windows import Windows
 
 # Adapted outputs have lengths near 1. Far shorter ones would be mostly rounding.
@@ -30,6 +30,8 @@ class Networks(NamedTuple):
 class Backend(Protocol):
     # Fewer images than this take as long.
     IMAGES_PER_GROUP: int
+    # Whether `run_networks` also takes a number of mirror views, over which it sums.
+    MAKES_VIEWS: bool
 
     def run_networks(
         self,
@@ -67,12 +69,17 @@ def network_features(
     invariance: str | None,
     run: RunNetworks,
     together: bool = False,
+    makes_views: bool = False,
 ) -> torch.Tensor:
     """The normalised outputs of all the networks, side by side. It is differentiable.
 
-    `together` runs all the views in one call, which suits few images.
+    `together` runs all the views in one call, which suits few images. `makes_views` leaves
+    them to `run`, where they have one shape.
     """
-    dtype = networks.filters[0].dtype
+    dtype, n_views = networks.filters[0].dtype, count_views(invariance)
+    has_one_shape = invariance != "dihedral" or images.shape[2] == images.shape[3]
+    if makes_views and has_one_shape:
+        invariance, run = None, partial(run, n_views=n_views)
     if networks.offsets:
         views = mirror_views(images.to(dtype), invariance)
     else:
@@ -83,9 +90,9 @@ def network_features(
         windows = Windows.of(networks.windows, *layers[-1].output_sides)
         return run(view, networks.filters, networks.offsets, layers, windows)
 
-    is_joint = together and views[0].shape == views[-1].shape
+    is_joint = together and has_one_shape and len(views) > 1
     parts = outputs(torch.cat(views)).chunk(len(views)) if is_joint else map(outputs, views)
-    return _normalized(reduce(torch.add, parts), networks, len(views)).flatten(1)
+    return _normalized(reduce(torch.add, parts), networks, n_views).flatten(1)
 
 
 def _normalized(sums: torch.Tensor, networks: Networks, n_views: int) -> torch.Tensor:

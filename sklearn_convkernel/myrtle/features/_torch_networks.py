@@ -11,6 +11,7 @@ from .._layout import POOL, Layer
 from ._windows import Windows
 
 IMAGES_PER_GROUP = 1
+MAKES_VIEWS = False
 
 # Narrow convolutions are bound by memory, so on a CPU a tile's activations should stay in cache.
 _CPU_TILE_BYTES = 2**23
