@@ -1,12 +1,11 @@
 """Reading with Pillow: photos, and the formats that have no reader of their own."""
 
 import math
-import struct
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from ._raster import Raster, to_pixels, usual_full_scale
 from ._request import Request
@@ -15,21 +14,28 @@ from ._resizing import resize_photo
 _MOST_JPEG_REDUCTION = 8
 _LEAST_OVERSAMPLING = 4
 _STRETCHED = {"L;2": 85, "L;4": 17}
-# Malformed metadata is no reason to lose good pixels. Pillow raises on it before it finds the
-# orientation, or after it has turned the image.
-_METADATA_ERRORS = (SyntaxError, struct.error, TypeError, ValueError, AttributeError)
+# By EXIF orientation. `ImageOps.exif_transpose` writes all the tags back, and fails on a bad one.
+_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_photo(stream: BinaryIO, request: Request) -> np.ndarray:
     # Pillow tries these in turn. For EPS it would run Ghostscript on the file, whatever its name.
     formats = ["JPEG", "PNG", *(name for name in Image.ID if name != "EPS")]
-    with Image.open(stream, formats=formats) as image:
-        _decode_no_finer_than_needed(image, max(request.size))
+    with Image.open(stream, formats=formats) as stored:
+        _decode_no_finer_than_needed(stored, max(request.size))
         # Pillow stretches grey levels of 2 and 4 bits.
-        step = _STRETCHED.get(str(image.tile[0].args), 1) if request.raw and image.tile else 1
-        image.load()
-        with suppress(*_METADATA_ERRORS):
-            ImageOps.exif_transpose(image, in_place=True)
+        step = _STRETCHED.get(str(stored.tile[0].args), 1) if request.raw and stored.tile else 1
+        stored.load()
+        turn = _TRANSPOSES.get(exif_orientation(stored))
+        image = stored if turn is None else stored.transpose(turn)
         if image.mode.startswith(("I", "F")) or request.raw:
             values = np.atleast_3d(np.asarray(image, np.uint8 if image.mode == "1" else None))
             return to_pixels(
@@ -40,7 +46,8 @@ def read_photo(stream: BinaryIO, request: Request) -> np.ndarray:
 
 
 def exif_orientation(image: Image.Image) -> Any:
-    with suppress(*_METADATA_ERRORS):
+    # Malformed metadata, on which Pillow raises many kinds, is no reason to lose good pixels.
+    with suppress(Exception):
         return image.getexif().get(ExifTags.Base.Orientation)
     return None
 

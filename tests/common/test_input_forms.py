@@ -92,7 +92,8 @@ def test_the_channel_axis_is_found(shape, data_format, found):
 
 
 def test_palette_images_are_read_as_their_colours(digits):
-    paletted = [Image.fromarray(image).quantize() for image in digits[0][:5]]
+    lossless = Image.Quantize.MEDIANCUT
+    paletted = [Image.fromarray(image).quantize(method=lossless) for image in digits[0][:5]]
     expected = small_features().fit_transform(digits[0][:5])
     assert_array_equal(small_features().fit_transform(paletted), expected)
 

@@ -37,7 +37,7 @@ def test_every_format_and_colour_mode_gives_the_same_pixels(root, save):
         save(f"a/{name}", COLOUR, lossless=True)
     for name in ("misnamed.jpg", "no_suffix", "odd.png_large"):
         save(f"a/{name}", COLOUR, format="PNG")
-    save("a/palette.png", Image.fromarray(COLOUR).quantize())
+    save("a/palette.png", Image.fromarray(COLOUR).quantize(method=Image.Quantize.MEDIANCUT))
     save("a/opaque.png", Image.fromarray(COLOUR).convert("RGBA"))
     save("a/cmyk.tif", Image.fromarray(COLOUR).convert("CMYK"))
     save("a/animated.gif", COLOUR, save_all=True, append_images=[Image.fromarray(255 - COLOUR)])
