@@ -1,4 +1,7 @@
+import copy
+import gc
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -7,6 +10,11 @@ from sklearn.datasets import load_digits
 from sklearn_convkernel._runtime import memory
 from sklearn_convkernel.boosted import _workspace
 from sklearn_convkernel.design._plan import FreeMemory, plan_fit
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection of garbage walks through all that has been imported.
+    gc.freeze()
 
 
 @pytest.fixture
@@ -21,6 +29,13 @@ def digits():
     images = (data.images[:300, :, :, None] * [15, 9, 4]).astype(np.uint8)
     images.flags.writeable = False
     return images, data.target[:300]
+
+
+@pytest.fixture(scope="session")
+def fitted_on_digits(digits):
+    """Call it with a maker of `every_estimator`, for a copy of its fit of the first 120."""
+    fit = cache(lambda make: make().fit(digits[0][:120], digits[1][:120]))
+    return lambda make: copy.deepcopy(fit(make))
 
 
 @pytest.fixture

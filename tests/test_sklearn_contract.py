@@ -18,6 +18,7 @@ from sklearn_convkernel import (
     BoostedExpmKernelRegressor,
     MyrtleRandomFeatures,
     PretrainedFeatures,
+    VolumeFeatures,
     ZCATransformer,
 )
 from tests.models import every_estimator, outputs, small_features
@@ -75,7 +76,11 @@ def test_column_names_are_checked(cls):
 )
 def test_feature_names_and_set_output(cls, check):
     # pandas takes seconds to compare frames of the default width.
-    check(cls.__name__, small_features() if cls is MyrtleRandomFeatures else plain(cls))
+    narrow = {
+        MyrtleRandomFeatures: small_features(),
+        VolumeFeatures: VolumeFeatures(small_features()),
+    }
+    check(cls.__name__, narrow.get(cls, plain(cls)))
 
 
 @pytest.mark.parametrize("family", ["BoostedExpmKernel", "ConvKernel"])

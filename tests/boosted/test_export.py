@@ -19,6 +19,7 @@ from sklearn_convkernel import (
     ConvKernelClassifier,
     MyrtleKernel,
     MyrtleRandomFeatures,
+    VolumeFeatures,
     ZCATransformer,
 )
 from sklearn_convkernel.boosted import _heat_maps, _workspace
@@ -166,6 +167,15 @@ def test_onnx_predicts_every_kind_of_target(digits, tmp_path, kind):
     assert_allclose(first * 1.0, model.predict(X) * 1.0, atol=1e-3)
     if kind != "numbers":
         assert_close(rest[0], model.predict_proba(X))
+
+
+def test_onnx_takes_volumes(rng, tmp_path):
+    X, y = rng.standard_normal((30, 7, 6, 6), np.float32), np.arange(30) % 2
+    features = VolumeFeatures(small_features(architecture=(2,), windows="mean"), keep_depth=True)
+    model = BoostedExpmKernelClassifier(features=features).fit(X + y[:, None, None, None], y)
+    model.to_onnx(tmp_path / "m.onnx")
+    results = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"samples": X[:5] + 0.5})
+    assert_close(results[1], model.predict_proba(X[:5] + 0.5))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

@@ -39,12 +39,12 @@ def smear(image):
     return (image + image.roll(1, 2)) / 2
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def data(digits):
     return digits[0][:80] / 255, digits[1][:80], digits[0][80:110] / 255
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def mapped(data):
     """The training and new features times (I + D^T D / ridge)^-1/2, and the variance before it."""
     model = BoostedExpmKernelRegressor(nuisances=[smear], solver="dual", **NESTED, **FIXED)

@@ -31,9 +31,8 @@ BAD_SAMPLES = {
 
 @every_estimator()
 @pytest.mark.parametrize("message", BAD_SAMPLES)
-def test_bad_samples_are_named_and_leave_the_model_usable(digits, make, message):
-    images, labels = digits[0][:120], digits[1][:120]
-    model = make().fit(images, labels)
+def test_bad_samples_are_named_and_leave_the_model_usable(digits, fitted_on_digits, make, message):
+    images, model = digits[0][:120], fitted_on_digits(make)
     before = outputs(model, images)
     with pytest.raises((ValueError, TypeError), match=message):
         model.fit(BAD_SAMPLES[message], digits[1])
@@ -44,9 +43,9 @@ def test_bad_samples_are_named_and_leave_the_model_usable(digits, make, message)
 
 @every_estimator()
 @pytest.mark.parametrize("shape", [(9, 9, 3), (16, 4, 3), (8, 8), (8, 8, 4)])
-def test_another_image_shape_is_refused(digits, make, shape):
+def test_another_image_shape_is_refused(fitted_on_digits, make, shape):
     with pytest.raises(ValueError, match=r"fitted on samples of shape \(8, 8, 3\)"):
-        outputs(make().fit(*digits), np.zeros((2, *shape)))
+        outputs(fitted_on_digits(make), np.zeros((2, *shape)))
 
 
 @pytest.mark.parametrize(

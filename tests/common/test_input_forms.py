@@ -39,9 +39,9 @@ def torch_always_warns():
 
 @every_estimator()
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_every_form_gives_the_float32_result_of_uint8(digits, make, form):
+def test_every_form_gives_the_float32_result_of_uint8(digits, fitted_on_digits, make, form):
     images, labels = digits[0][:120], digits[1][:120]
-    expected = outputs(make().fit(images, labels), images)
+    expected = outputs(fitted_on_digits(make), images)
     actual = outputs(make().fit(form(images), torch.tensor(labels)), form(images))
     assert type(actual) is np.ndarray
     assert actual.dtype == expected.dtype == np.float32
