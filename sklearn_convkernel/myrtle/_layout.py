@@ -83,7 +83,7 @@ def anti_aliased_layout(sides: Sequence[int], stride: bool = False) -> Layout:
     """A layout that ends at about eight pixels a side. On larger images it pools early."""
     n_halvings = round(math.log2(max(sides) / 8))
     if n_halvings <= 2:
-        return 1, 2, BLUR, 4, BLUR, 8
+        return (1, STRIDE, 2, 4, 8) if stride else (1, 2, BLUR, 4, BLUR, 8)
     n_middle = min(n_halvings - 2, _MOST_MIDDLE_LAYERS) - stride
     return 1, STRIDE if stride else BLUR, 2, BLUR, *(4, BLUR) * n_middle, 8
 

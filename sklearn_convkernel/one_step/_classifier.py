@@ -46,7 +46,7 @@ class ConvKernelClassifier(Classification, BaseConvKernel):
         Whether values far outside a channel's usual range are faults, as hot pixels are, or signal,
         as the flux of a star is.
     stride : bool or "auto", default="auto"
-        Whether the first layer skips every other row and column of large images, which saves two
+        Whether the first layer skips every other row and column, which saves about two
         thirds of the networks' time and can miss small marks. "auto" tries it from 112 pixels on.
     kernel : {"auto", "linear", "rbf"}, default="auto"
         The kernel on the features. "rbf" is close to an exponential of their cosine. It makes the

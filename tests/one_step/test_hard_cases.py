@@ -239,3 +239,9 @@ def test_the_long_rounds_that_clean_targets_ask_for_need_no_eigendecompositions(
     actual = model.fit(np.float32(X[:400]), y[:400]).predict(np.float32(X[400:]))
     assert np.abs(actual - expected).max() < 1e-3 * y.std()
     assert model.set_params(flow_time="auto").fit(np.float32(X), y).score(X, y) > 0.999
+
+
+def test_a_stride_that_is_asked_for_is_taken_on_small_images_too(digits):
+    model = ConvKernelClassifier(stride=True, **QUICK).fit(digits[0][:200], digits[1][:200])
+    assert "stride" in model.estimator_.features_.layout_
+    assert model.score(digits[0][200:], digits[1][200:]) > 0.7
