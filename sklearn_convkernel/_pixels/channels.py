@@ -62,13 +62,12 @@ class Channels(NamedTuple):
             return torch.where(images.isnan(), mean, images)
         if self.drops_outliers.any():
             images = without_outliers(images, low, high)
-        inside = images.clamp(low, high)
-        if torch.equal(inside, images):
-            return inside.sub_(mean).div_(spread)
+        scaled = (images - mean).div_(spread)
+        pixels = [axis - low.ndim for axis, side in enumerate(low.shape) if side == 1]
+        least, most = (at(pixels, True) if pixels else images for at in (images.amin, images.amax))
         # Few images have an outlier or a missing pixel.
-        rows = (inside != images).flatten(1).any(dim=1)
-        scaled = inside.sub_(mean).div_(spread)
-        scaled[rows] = standardized(images[rows], mean, spread, low, high)
+        if (rows := ~((least >= low) & (most <= high)).flatten(1).all(dim=1)).any():
+            scaled[rows] = standardized(images[rows], mean, spread, low, high)
         return scaled
 
     def unscale(self, scaled: torch.Tensor) -> torch.Tensor:

@@ -19,9 +19,9 @@ _is_trusted = ContextVar("is_trusted", default=False)
 
 
 @contextmanager
-def trusted_pixels() -> Iterator[None]:
+def trusted_pixels(are_trusted: bool = True) -> Iterator[None]:
     """No warnings, for images that were changed on purpose, or steps that are only tried."""
-    token = _is_trusted.set(True)
+    token = _is_trusted.set(are_trusted or _is_trusted.get())
     try:
         yield
     finally:

@@ -56,8 +56,9 @@ def _hold(device_type: str) -> None:
         # A setting reads as the value that it inherits. Going from the top down, only those that
         # the user has set are changed, and the others go on inheriting afterwards.
         for setting in (backends, family, *operations):
-            is_reduced = any(at.fp32_precision not in ("ieee", "none") for at in operations)
-            if is_reduced and setting.fp32_precision != "ieee":
+            if all(at.fp32_precision in ("ieee", "none") for at in operations):
+                break
+            if setting.fp32_precision != "ieee":
                 _changed.append((setting, setting.fp32_precision))
                 setting.fp32_precision = "ieee"
         _n_holds += 1

@@ -91,16 +91,17 @@ class Step:
         return fresh
 
     def _inherited(self) -> dict[str, Any]:
-        parameters = parameters_of(self.transformer)
+        settings = {name: at for name, at in self.settings.items() if at != _DEFAULTS[name]}
+        parameters = parameters_of(self.transformer) if settings else {}
         owners = {"": self.transformer} | {f"{name}__": at for name, at in parameters.items()}
         # Such a step fits clones of its parts, in which a setting from here would stay for good.
         closed = [path for path, at in owners.items() if getattr(at, "_hands_settings_on", False)]
         return {
-            name: self.settings[setting]
+            name: settings[setting]
             for name, value in parameters.items()
-            if (setting := name.rpartition("__")[2]) in self.settings
+            if (setting := name.rpartition("__")[2]) in settings
             and not any(name.startswith(path) and name != path + setting for path in closed)
-            and value == _DEFAULTS[setting] != self.settings[setting]
+            and value == _DEFAULTS[setting]
         }
 
 

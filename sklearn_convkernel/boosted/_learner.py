@@ -201,16 +201,12 @@ class Learner(Assessed):
     def _outputs(self, X: Any, rounds: slice = LAST_ROUND) -> np.ndarray:
         """The outputs after the given rounds, of shape (samples, rounds, outputs)."""
         members, samples = self._members(), self._read(X)
-        if self._far_limits(members) is None:
+        if (limits := self._far_limits(members)) is None:
             members = [(w, replace(at, region=None)) for w, at in members]
         outputs, distances = _summed(members, samples, rounds)
         outputs = rounded(outputs, members, float_dtype(samples), rounds)
-        self._warn_if_far(members, distances)
+        warn_if_far(self, distances, limits)
         return outputs
-
-    def _warn_if_far(self, members: Members, distances: np.ndarray) -> None:
-        if (limits := self._far_limits(members)) is not None:
-            warn_if_far(self, distances, limits)
 
     def _far_limits(self, members: Members) -> np.ndarray | None:
         is_table = not members[0][1].design.has_images(self.input_shape_)

@@ -9,7 +9,7 @@ import torch
 from .._pixels.channels_mixin import trusted_pixels
 from .._runtime.device import to_numpy, to_tensor
 from .._runtime.lazy import Samples
-from .._runtime.memory import HOST, fits_with_room, spans
+from .._runtime.memory import CACHE_VALUES, HOST, fits_with_room, spans
 from .._runtime.precision import full_precision
 from .._sklearn.formats import Cache
 from ..design._design import Design
@@ -94,7 +94,9 @@ class Predictor:
         if design.kernel != "linear":
             return self.training_features().of(samples)
         n_columns, verbose = len(self.coefficients()), design.settings["verbose"]
-        return FeatureMatrix(samples, design.source, n_columns, design.device, verbose)
+        # For a few samples, the calls on each block take longer than its arithmetic.
+        joins = len(samples) * n_columns <= CACHE_VALUES
+        return FeatureMatrix(samples, design.source, n_columns, design.device, verbose, joins=joins)
 
     def coefficients(self, rounds: slice = LAST_ROUND) -> np.ndarray:
         """Primal for the linear kernel, whatever the solver, and otherwise dual."""

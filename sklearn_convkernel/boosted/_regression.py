@@ -10,6 +10,7 @@ from sklearn.utils import check_array
 
 from .._runtime.device import float_dtype
 from .._sklearn.inputs import unmasked
+from ..novelty._scale import warn_if_far
 from ..training._set import HeldOut, TrainingSet
 from ._learner import Learner, rounded
 from ._predictor import LAST_ROUND
@@ -34,8 +35,11 @@ class Regression(MultiOutputMixin, RegressorMixin, Learner):
         std : ndarray of the same shape
             Only with `return_std`.
         """
-        if not return_std:
-            return self._shape_like_targets(self._outputs(X)[:, 0])
+        if return_std:
+            return self._with_error_bars(X)
+        return self._shape_like_targets(self._outputs(X)[:, 0])
+
+    def _with_error_bars(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         members, samples = self._members(), self._read(X)
         self._require_calibration()
         outputs = distances = factors = np.zeros(())
@@ -44,7 +48,7 @@ class Regression(MultiOutputMixin, RegressorMixin, Learner):
             outputs, factors = outputs + weight * own, factors + weight * widening[:, None]
             distances = distances + np.mean(weight) * far
         mean = rounded(outputs, members, float_dtype(samples), LAST_ROUND)[:, 0]
-        self._warn_if_far(members, distances)
+        warn_if_far(self, distances, self._far_limits(members))
         std = self._error_bars(outputs[:, 0], factors).astype(mean.dtype)
         return self._shape_like_targets(mean), self._shape_like_targets(std)
 

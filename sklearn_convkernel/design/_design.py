@@ -53,7 +53,11 @@ class Design:
 
     @property
     def source(self) -> Source | None:
-        return None if self.features is None else self.step(self.features)
+        if self.features is None:
+            return None
+        first = getattr(unfrozen(self.preprocess), "__dict__", {})
+        is_checked = len(first.get("image_shape_", ())) > 1 and bool(first.get("channels_"))
+        return Source(self.features, self.settings, trusts_pixels=is_checked)
 
     @property
     def first_step(self) -> Any:

@@ -56,7 +56,8 @@ class FeatureMatrix:
     """The features of `samples`, less `origin`, on `device`: in `dtype`, or rounded to int8.
 
     Without a `source`, the flattened samples are the features. `own_dtype` is the source's.
-    `on_read` is shown the rows, columns and values of each block.
+    `on_read` is shown the rows, columns and values of each block. With `joins`, the source's blocks
+    are read as one.
     """
 
     samples: Any
@@ -70,6 +71,7 @@ class FeatureMatrix:
     int8: bool = False
     kept: KeptFeatures | None = None
     on_read: Callable[[Rows, slice, Block], None] | None = None
+    joins: bool = False
 
     @classmethod
     def for_training(
@@ -225,10 +227,13 @@ class FeatureMatrix:
             for columns in spans(self.n_columns, _COLUMNS_PER_BLOCK):
                 yield columns, self._centred(flat[rows, columns], columns)
         else:
-            columns = slice(0, 0)
-            for values in self.source.blocks(self.samples[rows], self.device):
+            columns, blocks = slice(0, 0), self.source.blocks(self.samples[rows], self.device)
+            for values in [self._joined(blocks)] if self.joins else blocks:
                 columns = slice(columns.stop, columns.stop + values.shape[1])
                 yield columns, self._centred(values, columns)
+
+    def _joined(self, blocks: Iterator[Values]) -> Values:
+        return torch.cat([to_tensor(at, self.device, self.dtype) for at in blocks], dim=1)
 
     def _centred(self, values: Values, columns: slice) -> Block:
         block = to_tensor(values, self.device, self.dtype)

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
 
+from .._pixels.channels_mixin import trusted_pixels
 from .._runtime.device import Values
 from .._runtime.lazy import Samples
 from .._runtime.memory import HOST
@@ -69,8 +70,14 @@ class FeatureSource(Protocol):
         """
 
 
+@dataclass(frozen=True)
 class Source(Step):
-    """A fitted `features=` step: a `FeatureSource`, or a transformer, which gives one block."""
+    """A fitted `features=` step: a `FeatureSource`, or a transformer, which gives one block.
+
+    It `trusts_pixels` whose unit an earlier step has checked.
+    """
+
+    trusts_pixels: bool = False
 
     @property
     def streams(self) -> bool:
@@ -80,11 +87,11 @@ class Source(Step):
         if not self.streams:
             yield self.transform(samples).reshape(len(samples), -1)
             return
-        with callers_precision():
+        with callers_precision(), trusted_pixels(self.trusts_pixels):
             method = self.configured().iter_blocks
             blocks = iter(method(self.input(samples), **_accepted(method, device=str(device))))
         while True:
-            with callers_precision():
+            with callers_precision(), trusted_pixels(self.trusts_pixels):
                 if (block := next(blocks, None)) is None:
                     return
             # A tensor stays where it is. What is not finite in it shows in the kernel.

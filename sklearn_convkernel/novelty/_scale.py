@@ -64,8 +64,10 @@ def fit_scale(distances: Any, outputs: np.ndarray, are_exclusive: bool | None) -
     return {"doubt": doubt, "knots": scores[ranks], "levels": levels, "tail": tail}
 
 
-def warn_if_far(estimator: Any, distances: np.ndarray, limits: np.ndarray) -> None:
+def warn_if_far(estimator: Any, distances: np.ndarray, limits: np.ndarray | None) -> None:
     """`limits` are the distances that most of a batch, and that any one sample, should be under."""
+    if limits is None:
+        return
     far = np.flatnonzero(distances > limits[1])
     if len(distances) >= _BATCH and np.median(distances) > limits[0]:
         subject = "Most images of X are"

@@ -11,6 +11,7 @@ import torch
 
 from .._pixels.axes import Axes
 from .._pixels.channels import find_channel_axes, measure_channels, sample_images, some_slices
+from .._pixels.channels_mixin import has_missing
 from .._runtime.threads import thread_pool
 from ..design._augment import Augmenter
 from ._kinds import KINDS
@@ -75,8 +76,9 @@ class Pairs:
         dtype, kind_of = np.promote_types(self.X.dtype, np.float32), self.kind_of[pairs]
         images = self.axes.planes(samples := self.X[self.rows[pairs]].astype(dtype, order="C"))
         draws = np.arange(len(self))[pairs] - self.kind_of.searchsorted(kind_of)
-        is_missing = np.isnan(images)
-        np.copyto(images, self._levels[0], "unsafe", is_missing)
+        gaps = {row: np.isnan(image) for row, image in enumerate(images) if has_missing(image)}
+        for row, is_missing in gaps.items():
+            np.copyto(images[row], self._levels[0], "unsafe", is_missing)
         # Small images would only take turns with the interpreter's lock.
         mapper = thread_pool(torch.get_num_threads()).map if images[0].size > _SMALL_IMAGE else map
         for index in np.unique(kind_of):
@@ -90,8 +92,9 @@ class Pairs:
             rows = np.flatnonzero(own)
             jobs = [images[row] for row in rows], [[seed, draws[row]] for row in rows]
             list(mapper(partial(self._change, kind), *jobs))
-        # An image without any pixel has been reported already.
-        images[is_missing & ~is_missing.all(axis=(*range(1, images.ndim),), keepdims=True)] = np.nan
+        for row, is_missing in gaps.items():
+            # An image without any pixel has been reported already.
+            images[row][is_missing & ~is_missing.all()] = np.nan
         return samples
 
     def _change(self, kind: str, image: np.ndarray, seed: list[int]) -> None:

@@ -282,6 +282,18 @@ def test_another_unit_is_noticed(digits, make, change):
         assert re.search("another unit.*Scale X as it was in fit", str(caught[0].message))
 
 
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_only_the_first_step_that_sees_images_warns_of_their_unit(digits, is_flat):
+    images = digits[0].reshape(300, -1) / 255 if is_flat else digits[0] / 255
+    features = small_features(image_shape=(8, 8, 3) if is_flat else None)
+    model = BoostedExpmKernelClassifier(preprocess=ZCATransformer(), features=features)
+    model.fit(images, digits[1])
+    with pytest.warns(UserWarning, match="another unit|far outside") as caught:
+        model.predict(255 * images[:20])
+    names = re.findall(r"the images that (\w+)", " ".join(str(at.message) for at in caught))
+    assert names == ["MyrtleRandomFeatures" if is_flat else "ZCATransformer"]
+
+
 @pytest.mark.parametrize(
     ("fitted", "new"),
     [

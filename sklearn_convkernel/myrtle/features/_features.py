@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -55,6 +55,8 @@ _MOST_VALUES_AT_ONCE = 2**19
 _GPU_TILES = 16
 # On a CPU, return to Python about once a second, for the progress bar and for Ctrl-C.
 _FLOPS_PER_THREAD_AND_TILE = 10**11
+
+_traced_layers = lru_cache(trace_layers)
 
 
 @public
@@ -428,7 +430,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
     def _layers(self) -> list[Layer]:
         channels, height, width = self.image_shape_
         has_bias_channel = bool(self.bias_) and not self.adapted_
-        return trace_layers(self.layout_, channels + has_bias_channel, height, width)
+        return _traced_layers(self.layout_, channels + has_bias_channel, height, width)
 
     def _network_width(self) -> int:
         return len(window_names(self.windows_)) * self._layers()[-1].out_channels
