@@ -16,7 +16,7 @@ def main() -> None:
         outputs = cnn_outputs(*data[:3], 2, options.cnn, seed=0)
         print(f"The CNN: {100 * (outputs.argmax(axis=1) == data.y_test).mean():.2f}%")
         return
-    model = ConvKernelClassifier(nuisances=None, effort=options.effort, random_state=0)
+    model = ConvKernelClassifier(effort=options.effort, random_state=0)
     _, fitting = timed(model.fit, data.x_train, data.y_train)
     accuracy, predicting = timed(model.score, data.x_test, data.y_test)
     print(model.invariance_, model.windows_, model.whiten_, model.kernel_)

@@ -6,6 +6,7 @@ from typing import Self
 
 import torch
 
+from .device import to_numpy
 from .memory import band_values, spans
 
 _BAND_ROWS = 256
@@ -62,10 +63,16 @@ def int8_steps(rows: torch.Tensor) -> torch.Tensor:
 
 
 def has_fast_int8(device: torch.device) -> bool:
+    """Whether int8 products beat those of float32: torch's own, or else `int8_kernel`'s."""
+    has_only_avx2 = torch.cpu.get_capabilities().get("avx2", False) and not _has_avx512()
+    return device.type == "cpu" and (has_only_avx2 or _torch_has_fast_int8())
+
+
+def _torch_has_fast_int8() -> bool:
     """Without AVX-512 VNNI and oneDNN, torch multiplies int8 in a plain loop."""
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     has_vnni = torch.cpu.get_capabilities().get("avx512_vnni", False)
-    return bool(device.type == "cpu" and has_onednn and has_vnni and _is_int8_exact())
+    return bool(has_onednn and has_vnni and _is_int8_exact())
 
 
 @cache
@@ -85,10 +92,7 @@ def add_inner_products(sums: torch.Tensor, left: Block, right: Block, sign: int 
     """Add `sign * left @ right.T` to `sums`."""
     left = left if sign > 0 else -left.to(sums.dtype)
     if isinstance(left, Int8Block) and isinstance(right, Int8Block) and _is_worth_int8(left):
-        for part in spans(len(right), _INT8_TILE_ROWS):
-            products = torch._int_mm(left.levels, right.levels[part].T).float()
-            sums[:, part].addcmul_(products.mul_(left.norms[:, :1]), right.norms[part, 0])
-        return
+        return _add_int8_products(sums, left, right)
     left = left.to(sums.dtype)
     is_small = len(left) * right.shape.numel() < _FEWEST_CONVOLVED_PRODUCTS
     if sums.device.type != "cpu" or sums.dtype != torch.float32 or is_small or not _has_avx512():
@@ -98,6 +102,17 @@ def add_inner_products(sums: torch.Tensor, left: Block, right: Block, sign: int 
     for part in spans(len(right), _CONVOLVED_ROWS):
         pixels = right[part].to(sums.dtype)[None, None].permute(0, 3, 1, 2)
         sums[:, part] += torch.conv2d(pixels, left[:, :, None, None])[0, :, 0]
+
+
+def _add_int8_products(sums: torch.Tensor, left: Int8Block, right: Int8Block) -> None:
+    if not _torch_has_fast_int8():
+        from .int8_kernel import add_scaled_products
+
+        arrays = sums, left.levels, left.norms[:, 0], right.levels, right.norms[:, 0]
+        return add_scaled_products(*map(to_numpy, arrays))
+    for part in spans(len(right), _INT8_TILE_ROWS):
+        products = torch._int_mm(left.levels, right.levels[part].T).float()
+        sums[:, part].addcmul_(products.mul_(left.norms[:, :1]), right.norms[part, 0])
 
 
 @cache

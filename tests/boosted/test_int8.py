@@ -31,12 +31,12 @@ def classifier(**settings):
     return BoostedExpmKernelClassifier(random_state=0, **settings)
 
 
-@pytest.mark.parametrize("is_fast", [True, False])
+@pytest.mark.parametrize("path", ["torch", "our kernel", "float32"])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 40, 333), (40, 1, 333), (37, 50, 1), (9, 70, 64)])
-def test_products_are_those_of_the_rounded_rows(rng, monkeypatch, is_fast, shape):
+def test_products_are_those_of_the_rounded_rows(rng, monkeypatch, path, shape):
     monkeypatch.setattr(products, "_INT8_TILE_ROWS", 16)
-    if not is_fast:
-        monkeypatch.setattr(products, "has_fast_int8", lambda device: False)
+    monkeypatch.setattr(products, "has_fast_int8", lambda device: path != "float32")
+    monkeypatch.setattr(products, "_torch_has_fast_int8", lambda: path == "torch")
     *counts, width = shape
     rows = [torch.tensor(rng.standard_t(2, (n, width)), dtype=torch.float32) for n in counts]
     rows[1][-1] = 1
@@ -45,9 +45,12 @@ def test_products_are_those_of_the_rounded_rows(rng, monkeypatch, is_fast, shape
     right = Int8Block(torch.cat([right.levels] * 2, dim=1)[:, :width], right.norms)
     exact = [block.to(torch.float64).numpy() for block in (left, right)]
     assert np.all(np.abs(exact[0] - (rows[0] - 1).numpy()) <= 0.501 * left.norms[:, :1].numpy())
-    sums = torch.zeros(*counts)
-    add_inner_products(sums, left, right)
-    assert_allclose(sums, exact[0] @ exact[1].T, atol=1e-6 * np.abs(sums.numpy()).max())
+    start = torch.ones(counts[0] + 1, counts[1] + 1)
+    add_inner_products(start[:-1, :-1], left, right)
+    assert (start[-1] == 1).all()
+    assert (start[:, -1] == 1).all()
+    sums = start[:-1, :-1]
+    assert_allclose(sums, 1 + exact[0] @ exact[1].T, atol=1e-6 * np.abs(sums.numpy()).max())
     assert_allclose(squared_lengths(left), np.square(exact[0]).sum(axis=1), rtol=1e-5)
 
 
