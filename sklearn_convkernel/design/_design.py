@@ -13,7 +13,7 @@ from .._pixels.channels_mixin import has_missing
 from .._runtime.device import float_dtype, resolve_device
 from .._runtime.lazy import LazyRows, Samples, is_memory_map
 from .._runtime.memory import HOST, own_free_bytes
-from .._sklearn.steps import checked_kernel, image_layout, unfrozen
+from .._sklearn.steps import TRANSFORMS, checked_kernel, image_layout, unfrozen
 from ..training._set import TrainingSet
 from ._feature_matrix import FeatureMatrix
 from ._kernels import FunctionKernel, NamedKernel
@@ -55,8 +55,7 @@ class Design:
     def source(self) -> Source | None:
         if self.features is None:
             return None
-        first = getattr(unfrozen(self.preprocess), "__dict__", {})
-        is_checked = len(first.get("image_shape_", ())) > 1 and bool(first.get("channels_"))
+        is_checked = bool(self.step(self.preprocess).offers("_vouches_for_unit", *TRANSFORMS))
         return Source(self.features, self.settings, trusts_pixels=is_checked)
 
     @property

@@ -244,6 +244,11 @@ class ZCATransformer(OneToOneFeatureMixin, ChannelsMixin, ArrayTransformer):
         check_is_fitted(self)
         return Whitener(self)
 
+    @property
+    def _vouches_for_unit(self) -> bool:
+        """Whether a next step need not check it. Global whitening can blow new images up."""
+        return getattr(self, "method_", None) == "local"
+
     def _as_measured(self, samples: np.ndarray) -> np.ndarray:
         return unflatten(samples, self.image_shape)
 

@@ -282,16 +282,21 @@ def test_another_unit_is_noticed(digits, make, change):
         assert re.search("another unit.*Scale X as it was in fit", str(caught[0].message))
 
 
-@pytest.mark.parametrize("is_flat", [False, True])
-def test_only_the_first_step_that_sees_images_warns_of_their_unit(digits, is_flat):
-    images = digits[0].reshape(300, -1) / 255 if is_flat else digits[0] / 255
-    features = small_features(image_shape=(8, 8, 3) if is_flat else None)
-    model = BoostedExpmKernelClassifier(preprocess=ZCATransformer(), features=features)
-    model.fit(images, digits[1])
+@pytest.mark.parametrize(
+    ("whitening", "factor", "name"),
+    [
+        (ZCATransformer(), 255, "ZCATransformer"),
+        (ZCATransformer(1e-6, method="global"), 1, "MyrtleRandomFeatures"),
+    ],
+)
+def test_a_single_step_warns_of_the_unit(digits, whitening, factor, name):
+    images = digits[0] / 255
+    model = BoostedExpmKernelClassifier(preprocess=whitening, features=small_features())
+    model.fit(images[:20], digits[1][:20])
     with pytest.warns(UserWarning, match="another unit|far outside") as caught:
-        model.predict(255 * images[:20])
-    names = re.findall(r"the images that (\w+)", " ".join(str(at.message) for at in caught))
-    assert names == ["MyrtleRandomFeatures" if is_flat else "ZCATransformer"]
+        model.predict(factor * images[20:40])
+    messages = " ".join(str(at.message) for at in caught)
+    assert re.findall(r"the images that (\w+)", messages) == [name]
 
 
 @pytest.mark.parametrize(
