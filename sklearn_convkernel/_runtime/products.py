@@ -11,7 +11,9 @@ from .memory import band_values, spans
 
 _BAND_ROWS = 256
 _CONVOLVED_ROWS = 4096
-_INT8_TILE_ROWS, _FEWEST_INT8_COLUMNS = 1024, 32
+_INT8_TILE_ROWS = 1024
+# Longer sums could overflow int32.
+_FEWEST_INT8_COLUMNS, _MOST_INT8_COLUMNS = 32, 2**17
 # A smaller product takes less time than setting its convolution up.
 _FEWEST_CONVOLVED_PRODUCTS = 2**24
 
@@ -122,7 +124,9 @@ def _has_avx512() -> bool:
 
 def _is_worth_int8(rows: Int8Block) -> bool:
     # torch._int_mm also misreads the strides of a single column.
-    return rows.shape[1] >= _FEWEST_INT8_COLUMNS and has_fast_int8(rows.device)
+    return _FEWEST_INT8_COLUMNS <= rows.shape[1] <= _MOST_INT8_COLUMNS and has_fast_int8(
+        rows.device
+    )
 
 
 def add_lower_gram(gram: torch.Tensor, rows: Block, sign: int = 1) -> None:

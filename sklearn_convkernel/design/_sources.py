@@ -83,6 +83,10 @@ class Source(Step):
     def streams(self) -> bool:
         return bool(self.offers("iter_blocks", *TRANSFORMS))
 
+    def transform(self, X: Samples) -> np.ndarray:
+        with trusted_pixels(self.trusts_pixels):
+            return super().transform(X)
+
     def blocks(self, samples: Samples, device: torch.device) -> Iterator[Values]:
         if not self.streams:
             yield self.transform(samples).reshape(len(samples), -1)
@@ -90,6 +94,7 @@ class Source(Step):
         with callers_precision(), trusted_pixels(self.trusts_pixels):
             method = self.configured().iter_blocks
             blocks = iter(method(self.input(samples), **_accepted(method, device=str(device))))
+        are_new = self.offers("_yields_new_blocks", *TRANSFORMS)
         while True:
             with callers_precision(), trusted_pixels(self.trusts_pixels):
                 if (block := next(blocks, None)) is None:
@@ -101,6 +106,9 @@ class Source(Step):
                     f"iter_blocks must yield blocks of shape ({len(samples)}, n_columns), with a "
                     f"row for each sample; got {tuple(block.shape)}."
                 )
+            # The user's source may write the next block over this one.
+            if not are_new:
+                block = block.clone() if isinstance(block, torch.Tensor) else block.copy()
             yield block
 
     def whole(self, samples: Samples) -> np.ndarray:

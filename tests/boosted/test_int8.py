@@ -54,6 +54,12 @@ def test_products_are_those_of_the_rounded_rows(rng, monkeypatch, path, shape):
     assert_allclose(squared_lengths(left), np.square(exact[0]).sum(axis=1), rtol=1e-5)
 
 
+def test_very_long_rows_do_not_overflow():
+    rows, sums = Int8Block.of(torch.ones(2, 140_000), torch.zeros(140_000)), torch.zeros(2, 2)
+    add_inner_products(sums, rows, rows)
+    assert_allclose(sums, 140_000, rtol=1e-4)
+
+
 @pytest.mark.parametrize("batch_size", [80, 2560])
 @pytest.mark.parametrize("settings", [{}, {"solver": "dual"}, {"kernel": "rbf"}], ids=str)
 def test_rounding_hardly_moves_a_model_whatever_is_kept(

@@ -196,3 +196,24 @@ def test_calibrating_fixed_rounds_reads_one_batch_whatever_the_data(rng, keep):
     )
     model.fit(rng.random((5000, 2, 2)), np.arange(5000) % 2)
     assert sum(CountedFeatures.requests) < 1100
+
+
+class ReusedBuffer:
+    def fit(self, X, y):
+        self.buffer = np.empty((len(X), 4))
+
+    def iter_blocks(self, X):
+        for columns in np.split(X, 3, axis=1):
+            yield np.tanh(columns, out=self.buffer[: len(X)])
+
+
+@pytest.mark.parametrize("kernel", ["linear", "poly", np.inner])
+@pytest.mark.parametrize("kept", ["all", "nothing"])
+def test_a_source_may_write_each_block_over_the_last(rng, keep, kept, kernel):
+    X = rng.standard_normal((200, 12))
+    y = np.tanh(X) @ np.arange(12)
+    model = BoostedExpmKernelRegressor(kernel=kernel, fit_intercept=False, random_state=0)
+    expected = model.fit(np.tanh(X), y).predict(np.tanh(X))
+    keep(kept)
+    model.set_params(features=ReusedBuffer()).fit(X, y)
+    assert_allclose(model.predict(X), expected, atol=1e-5)

@@ -189,7 +189,7 @@ class MyrtleRandomFeatures(BaseMyrtle):
     """
 
     _subject = "features"
-    reads_in_parts, learns_from_labels = True, False
+    reads_in_parts, learns_from_labels, _yields_new_blocks = True, False, True
     mean_: np.ndarray | None
     scale_: np.ndarray | None
     filters_: list[np.ndarray] | None
