@@ -26,7 +26,7 @@ from common import (
     warm,
 )
 
-SIZES = [(100, 32), (10_000, 32), (100, 224), (1000, 224)]
+SIZES = [(100, 32), (100, 224), (1000, 224)]
 LOW_EFFORT = 0.3
 
 
@@ -94,6 +94,7 @@ def main() -> None:
     sets = {f"CIFAR-10, {n:,}": cifar.first(n) for n in (500, 1280)} | load_sets(options.sets)
     ratios = [compare(name, data, options.seeds) for name, data in sets.items()]
     print_row("geometric mean", *[""] * 6, *np.exp(np.log(ratios).mean(axis=0)).round(2))
+    compare("CIFAR-10, 10,000", cifar.first(10_000), 1)
     for n_images, side in SIZES:
         compare(f"{n_images:,} of {side}x{side}", enlarged(cifar, n_images, side), 1)
     compare_predictions(enlarged(cifar, 200, 64))
