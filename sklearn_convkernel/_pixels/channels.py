@@ -64,7 +64,9 @@ class Channels(NamedTuple):
             images = without_outliers(images, low, high)
         scaled = (images - mean).div_(spread)
         pixels = [axis - low.ndim for axis, side in enumerate(low.shape) if side == 1]
-        least, most = (at(pixels, True) if pixels else images for at in (images.amin, images.amax))
+        least = most = images
+        if pixels:  # Given no axes, torch would reduce them all.
+            least, most = images.amin(pixels, keepdim=True), images.amax(pixels, keepdim=True)
         # Few images have an outlier or a missing pixel.
         if (rows := ~((least >= low) & (most <= high)).flatten(1).all(dim=1)).any():
             scaled[rows] = standardized(images[rows], mean, spread, low, high)

@@ -70,7 +70,7 @@ def _tile(typing: Any, left: Any, right: Any, row: Any, column: Any, depth: Any)
             vectors = (builder.bitcast(pointer, narrow.as_pointer()) for pointer in pointers)
             return [builder.sext(builder.load(vector, align=2), wide) for vector in vectors]
 
-        def add_neighbours(vector: Any) -> Any:
+        def add_pairs(vector: Any) -> Any:
             count = vector.type.count
             kind = ir.VectorType(ir.IntType(32), count // 2)
             masks = (kind([*range(first, count, 2)]) for first in range(2))
@@ -81,11 +81,11 @@ def _tile(typing: Any, left: Any, right: Any, row: Any, column: Any, depth: Any)
             pairs = product(load(0, _ROWS, at), load(1, _COLUMNS, at))
             for total, (a, b) in zip(totals, pairs, strict=True):
                 # LLVM knows this as vpmaddwd.
-                added = add_neighbours(builder.mul(a, b))
+                added = add_pairs(builder.mul(a, b))
                 builder.store(builder.add(builder.load(total), added), total)
         sums = [*map(builder.load, totals)]
         while sums[0].type.count > 1:
-            sums = [*map(add_neighbours, sums)]
+            sums = [*map(add_pairs, sums)]
         scalars = [builder.extract_element(own, cgutils.int32_t(0)) for own in sums]
         return context.make_tuple(builder, result, scalars)
 

@@ -124,9 +124,8 @@ def _has_avx512() -> bool:
 
 def _is_worth_int8(rows: Int8Block) -> bool:
     # torch._int_mm also misreads the strides of a single column.
-    return _FEWEST_INT8_COLUMNS <= rows.shape[1] <= _MOST_INT8_COLUMNS and has_fast_int8(
-        rows.device
-    )
+    is_in_range = _FEWEST_INT8_COLUMNS <= rows.shape[1] <= _MOST_INT8_COLUMNS
+    return is_in_range and has_fast_int8(rows.device)
 
 
 def add_lower_gram(gram: torch.Tensor, rows: Block, sign: int = 1) -> None:
